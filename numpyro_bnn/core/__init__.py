@@ -1,0 +1,1 @@
+"""A model with its data, and the plumbing that every method shares."""
