@@ -1,0 +1,204 @@
+"""Flax NNX and Equinox modules as Bayesian networks."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from flax import nnx
+from numpyro import handlers
+from numpyro.infer.util import log_density
+
+from numpyro_bnn import nn
+from numpyro_bnn.nn import priors
+
+KEY = jax.random.key(0)
+X = np.random.default_rng(0).normal(size=(20, 3)).astype("float32")
+
+
+def constant(key, shape, dtype=float):
+    """An initialiser that compiles faster than a random one."""
+    return jnp.asarray(np.cos(np.arange(np.prod(shape))).reshape(shape), dtype)
+
+
+def flax_linear(outputs):
+    return nnx.Linear(3, outputs, kernel_init=constant, rngs=nnx.Rngs(0))
+
+
+class Flax:
+    wrap = staticmethod(nn.flax_module)
+    weight, gain = "kernel", "scale"
+
+    @staticmethod
+    def network():
+        rngs = nnx.Rngs(0)
+        layers = nnx.Dropout(0.5, rngs=rngs), nnx.LayerNorm(3, rngs=rngs)
+        return nnx.Sequential(flax_linear(3), *layers)
+
+    @staticmethod
+    def call(module, x):
+        return module(x)
+
+
+class Equinox:
+    wrap = staticmethod(nn.equinox_module)
+    weight, gain = "weight", "weight"
+
+    @staticmethod
+    def network():
+        layers = [eqx.nn.Linear(3, 3, key=KEY), eqx.nn.Dropout(0.5), eqx.nn.LayerNorm(3)]
+        return eqx.nn.Sequential(layers)
+
+    @staticmethod
+    def call(module, x):
+        return jax.vmap(module)(x)
+
+
+both = pytest.mark.parametrize("library", [Flax, Equinox])
+
+
+def at_start(site):
+    return site["infer"]["init"](KEY) if site["type"] == "sample" else None
+
+
+def started(wrap, module, **options):
+    with handlers.trace() as sites, handlers.substitute(substitute_fn=at_start):
+        return wrap("n", module, **options), sites
+
+
+@both
+def test_sites_start_at_the_modules_values_and_dropout_is_off(library):
+    module = library.network()
+    copy, sites = started(library.wrap, module)
+    paths = [f"0.{library.weight}", "0.bias", f"2.{library.gain}", "2.bias"]
+    assert set(sites) == {f"n.layers.{path}" for path in paths}
+    np.testing.assert_array_equal(sites[f"n.layers.2.{library.gain}"]["fn"].mean, 1)
+    h = np.asarray(library.call(module.layers[0], X))
+    expected = (h - h.mean(1, keepdims=True)) / h.std(1, keepdims=True)
+    np.testing.assert_allclose(jax.jit(lambda: library.call(copy, X))(), expected, atol=0.01)
+
+
+def test_dropout_stays_off_when_a_call_asks_for_it():
+    dropout = started(nn.flax_module, Flax.network())[0].layers[1]
+    np.testing.assert_array_equal(dropout(X, deterministic=False), X)
+    dropout = started(nn.equinox_module, Equinox.network())[0].layers[1]
+    np.testing.assert_array_equal(dropout(X, inference=False, key=KEY), X)
+
+
+def test_the_users_flax_module_is_not_changed():
+    module = Flax.network()
+    before = np.array(module.layers[0].kernel[...])
+    jax.eval_shape(handlers.seed(lambda: nn.flax_module("n", module)(X), 0))
+    np.testing.assert_array_equal(module.layers[0].kernel[...], before)
+    assert (module.layers[1].rate, module.layers[1].deterministic) == (0.5, False)
+
+
+@both
+def test_keys_are_checked_prefixes(library):
+    module = library.network()
+    _, sites = started(library.wrap, module, prior={"layers.0": priors.PointEstimate()})
+    points = {name for name, site in sites.items() if site["type"] == "param"}
+    assert points == {f"n.layers.0.{library.weight}", "n.layers.0.bias"}
+    own = getattr(module.layers[0], library.weight)[...]
+    np.testing.assert_array_equal(sites[f"n.layers.0.{library.weight}"]["value"], own)
+    with pytest.raises(ValueError, match=r"'layer', which matches no.*'layers.0.bias'"):
+        library.wrap("n", module, prior={"layer": priors.Gaussian()})
+
+
+@pytest.mark.parametrize(
+    ("library", "build", "fan_in", "inputs"),
+    [
+        (Flax, lambda r: nnx.Linear(3, 5, rngs=r), 3, (3,)),
+        (Flax, lambda r: nnx.Conv(3, 5, (2, 4), rngs=r), 24, (3,)),
+        (Flax, lambda r: nnx.ConvTranspose(3, 5, (2,), transpose_kernel=True, rngs=r), 6, (3,)),
+        (Flax, lambda r: nnx.LinearGeneral(3, (2, 5), rngs=r), 3, (3,)),
+        (Flax, lambda r: nnx.LinearGeneral((2, 3), 5, axis=(-2, -1), rngs=r), 6, (2, 3)),
+        (Flax, lambda r: nnx.Einsum("nta,hab->nthb", (2, 3, 5), rngs=r), 3, (3,)),
+        (Flax, lambda r: nnx.Embed(7, 5, rngs=r), 1, (7,)),
+        (Equinox, lambda k: eqx.nn.Linear(3, 5, key=k), 3, (3,)),
+        (Equinox, lambda k: eqx.nn.Conv2d(3, 5, (2, 4), key=k), 24, (3,)),
+        (Equinox, lambda k: eqx.nn.Embedding(7, 5, key=k), 1, (7,)),
+        (Equinox, lambda k: jax.vmap(lambda: eqx.nn.Linear(3, 5, key=k), axis_size=2)(), 3, (3,)),
+    ],
+)
+def test_fan_in_follows_the_librarys_layout(library, build, fan_in, inputs):
+    @jax.jit
+    def variances():
+        module = build(nnx.Rngs(0) if library is Flax else jax.random.key(0))
+        _, sites = started(library.wrap, module, prior=priors.ARD(0.5))
+        (scale,) = (name for name in sites if name.endswith("_scale"))
+        assert sites[scale]["value"].shape == inputs
+        return sites[scale.removesuffix("_scale")]["fn"].variance
+
+    np.testing.assert_allclose(variances(), 0.5**2 * 2 / fan_in, rtol=1e-5)
+
+
+def test_tied_flax_weights_are_one_site():
+    layer = flax_linear(3)
+    copy, sites = started(nn.flax_module, nnx.Sequential(layer, layer))
+    assert len(sites) == 2
+    assert copy.layers[0].kernel is copy.layers[1].kernel
+
+
+def test_flax_batch_norm_needs_stored_statistics():
+    module = nnx.Sequential(nnx.BatchNorm(3, rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match=r"'n.layers.0' is a batch norm.*module.eval"):
+        nn.flax_module("n", module)
+    module.layers[0].mean[...] = np.full(3, 2.0, "float32")
+    module.eval()
+    copy, sites = started(nn.flax_module, module)
+    assert set(sites) == {"n.layers.0.scale", "n.layers.0.bias"}
+    np.testing.assert_allclose(copy(X), X - 2, atol=1e-3)
+    with pytest.raises(ValueError, match=r"'n.layers.0' is a batch norm"):
+        copy.layers[0](X, use_running_average=False)
+    module.layers[0](X, use_running_average=False)
+
+
+def test_equinox_batch_norm_needs_stored_statistics():
+    module = eqx.nn.Sequential([eqx.nn.BatchNorm(3, "rows", mode="ema")])
+    with pytest.raises(ValueError, match=r"'n.layers.0' is a batch norm.*inference_mode"):
+        nn.equinox_module("n", module)
+    module = eqx.nn.inference_mode(module)
+    copy, sites = started(nn.equinox_module, module)
+    assert set(sites) == {"n.layers.0.weight", "n.layers.0.bias"}
+    state = eqx.nn.State(module)
+    np.testing.assert_array_equal(copy(X[0], state)[0], module(X[0], state)[0])
+
+
+@pytest.mark.parametrize(
+    ("library", "build"),
+    [
+        (Flax, lambda: nnx.SpectralNorm(flax_linear(3), rngs=nnx.Rngs(0))),
+        (Equinox, lambda: eqx.nn.SpectralNorm(eqx.nn.Linear(3, 3, key=KEY), "weight", key=KEY)),
+    ],
+)
+def test_spectral_norm_is_refused(library, build):
+    with pytest.raises(ValueError, match="'n' is a spectral norm"):
+        jax.eval_shape(lambda: library.wrap("n", build()))
+
+
+@both
+def test_other_objects_are_refused(library):
+    with pytest.raises(ValueError, match="module of 'n' must be an instance"):
+        library.wrap("n", jnp.tanh)
+
+
+def test_the_gradient_is_that_of_linear_regression():
+    flax_layer, equinox_layer = flax_linear(1), eqx.nn.Linear(3, 1, use_bias=False, key=KEY)
+    y, w = X @ np.array([1.0, -2.0, 0.5]), np.linspace(-1, 1, 7)
+
+    def model():
+        prior = priors.Gaussian(fan_in=False)
+        f = nn.flax_module("f", flax_layer, prior=prior)(X)
+        g = jax.vmap(nn.equinox_module("e", equinox_layer, prior=prior))(X)
+        numpyro.sample("y", dist.Normal(f[:, 0] + g[:, 0]), obs=y)
+
+    def density(w):
+        values = {"f.kernel": w[:3, None], "e.weight": w[None, 3:6], "f.bias": w[6:]}
+        return log_density(model, (), {}, values)[0]
+
+    design = np.hstack([X, X, np.ones((20, 1))])
+    expected = design.T @ (y - design @ w) - w
+    np.testing.assert_allclose(jax.jit(jax.grad(density))(w), expected, atol=1e-3)
