@@ -1,0 +1,139 @@
+"""A ready-made network for continuous targets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from numpyro_bnn.models._base import NetworkModel, as_pytree
+from numpyro_bnn.models._scalers import InputScaler, TargetScaler
+from numpyro_bnn.models._table import Table, check_same_length
+from numpyro_bnn.nn._arguments import Activation, counts
+from numpyro_bnn.nn._prior_keys import PriorLike
+from numpyro_bnn.nn._pytree import pytree
+
+Noise = Literal["constant", "heteroscedastic", "student_t"]
+
+# In standard deviations of y. Without it the likelihood of an interpolating network is unbounded.
+_NOISE_FLOOR = 0.003
+
+
+@pytree("x_scaler", "y_scaler", "prior")
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Regression(NetworkModel):
+    """The model that `regression` returns."""
+
+    targets: Table
+    y_scaler: TargetScaler
+    noise: Noise
+
+    def __repr__(self) -> str:
+        return (
+            f"Regression(features={self.inputs.width}, outputs={self.targets.width}, "
+            f"hidden={self.hidden}, activation={self.activation!r}, noise={self.noise!r})"
+        )
+
+    @property
+    def coords(self) -> dict[str, list[Any]]:
+        return super().coords | dict.fromkeys(self._dims, self.targets.labels)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return (self.targets.width,) if self.targets.width > 1 else ()
+
+    @property
+    def _dims(self) -> tuple[str, ...]:
+        return ("output",) * len(self._shape)
+
+    def encode_targets(self, y: Any) -> Any:
+        y = self.targets.read(y)
+        return y.reshape(len(y), *self._shape).astype(jnp.result_type(float))
+
+    def forward(self, x: Any, y: Any = None) -> Any:
+        width, shape = self.targets.width, (len(x), *self._shape)
+        y_mean, y_std = jnp.asarray(self.y_scaler.mean), jnp.asarray(self.y_scaler.std)
+        if self.noise == "heteroscedastic":
+            f = self._network(x, 2 * width, None)
+            scale = y_std * (_NOISE_FLOOR + jax.nn.softplus(f[:, width:].reshape(shape)))
+        else:
+            f = self._network(x, width, "output" if self._shape else None)
+            noise = self._sample_per_output("noise", dist.LogNormal(-1.5, 1.0), start=0.5)
+            scale = numpyro.deterministic("noise_scale", y_std * (_NOISE_FLOOR + noise))
+        loc = y_mean + y_std * f[:, :width].reshape(shape)
+
+        if self.noise == "student_t":
+            # Above two degrees of freedom, so that predictions have a variance.
+            shift = dist.transforms.AffineTransform(2.0, 1.0, domain=dist.constraints.positive)
+            df_prior = dist.TransformedDistribution(dist.Gamma(2.0, 0.1), shift)
+            fn = dist.StudentT(self._sample_per_output("df", df_prior, start=6.0), loc, scale)
+        else:
+            fn = dist.Normal(loc, scale)
+        with numpyro.plate("data", len(x)):
+            if not self._shape:
+                return numpyro.sample("y", fn, obs=y)
+            return numpyro.sample("y", fn.to_event(1), obs=y, infer={"dims": self._dims})
+
+    def _sample_per_output(self, name: str, fn: dist.Distribution, *, start: float) -> jax.Array:
+        shape = self._shape
+        hints = {"init": np.full(shape, start), "dims": self._dims}
+        return numpyro.sample(name, fn.expand(shape).to_event(len(shape)), infer=hints)
+
+
+def regression(
+    x: Any,
+    y: Any,
+    *,
+    hidden: Sequence[int] = (16, 16),
+    activation: Activation = "silu",
+    prior: PriorLike = None,
+    noise: Noise = "heteroscedastic",
+) -> Regression:
+    """Builds a Bayesian multilayer perceptron for continuous targets.
+
+    The network sees standardised inputs and targets, but the observed site ``"y"``, and so every
+    prediction and log-likelihood, is in the units of ``y``. The model keeps the data's means,
+    spreads and column names, and not the data.
+
+    Args:
+        x: Training inputs, rows first: an array, list, Series or DataFrame of numbers. Further
+            axes are flattened. A column that is constant here is ignored from then on.
+        y: Training targets of shape (rows,) or (rows, outputs). One column counts as (rows,).
+        hidden: The size of each hidden layer. ``()`` gives a linear model.
+        activation: A function, or a name such as ``"silu"``, ``"relu"`` or ``"tanh"``.
+        prior: The prior of the network ``"net"``, as for `nn.mlp`.
+        noise: ``"heteroscedastic"`` for normal noise whose scale is a further output of the
+            network; ``"constant"`` for one learned scale for each output; ``"student_t"`` for
+            that with learned degrees of freedom, which tolerates outliers.
+
+    Returns:
+        A NumPyro model ``model(x, y=None)``.
+
+    Raises:
+        ValueError: If the data are empty, of unequal lengths, or not all finite numbers.
+    """
+    if noise not in get_args(Noise):
+        raise ValueError(f"noise must be one of {get_args(Noise)}; got {noise!r}.")
+    inputs, targets = Table.of("x", x), Table.of("y", y)
+    if len(targets.row_shape) > 1:
+        raise ValueError(
+            f"y has rows of shape {targets.row_shape}. Reshape it to (rows,) or (rows, outputs)."
+        )
+    x, y = inputs.read(x), targets.read(y)
+    check_same_length(x, y)
+    model = Regression(
+        inputs=inputs,
+        targets=targets,
+        x_scaler=InputScaler.of(x),
+        y_scaler=TargetScaler.of(y),
+        hidden=counts("hidden", hidden, allow_empty=True),
+        activation=activation,
+        prior=as_pytree(prior),
+        noise=noise,
+    )
+    model._check_options()
+    return model

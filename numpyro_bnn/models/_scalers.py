@@ -1,0 +1,76 @@
+"""Means and spreads of the training data."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class InputScaler(NamedTuple):
+    """Standardises features in two steps, so that float32 can hold ones such as timestamps.
+
+    Attributes:
+        offset: Subtracted in float64 while encoding. It is zero unless a column's mean is over
+            100 times its spread, and a float32 number, so that it survives a move to a device.
+        mean: What is left of the mean.
+        inverse_std: Zero for a constant column: the data say nothing of its effect or its units.
+    """
+
+    offset: Any
+    mean: Any
+    inverse_std: Any
+
+    @classmethod
+    def of(cls, x: np.ndarray) -> "InputScaler":
+        """Returns the scaler of a float64 matrix."""
+        mean, std = _moments(x)
+        far = (np.abs(mean) > 100 * std) & (np.abs(mean) < np.finfo(np.float32).max)
+        offset = np.where(far, mean, 0.0).astype(np.float32).astype(np.float64)
+        return cls(offset, mean - offset, np.divide(1, std, out=np.zeros_like(std), where=std > 0))
+
+    def shift(self, x: Any) -> Any:
+        """Subtracts the offset from a float64 matrix or a tracer, and returns JAX's floats."""
+        dtype = jnp.result_type(float)
+        if isinstance(x, jax.core.Tracer):
+            return jnp.asarray(x, dtype) - self.offset
+        if not isinstance(self.offset, jax.core.Tracer):
+            return (x - np.asarray(self.offset)).astype(dtype)
+        # The leading digits cancel exactly, provided that the compiler keeps this order.
+        leading = x.astype(dtype)
+        return jax.lax.optimization_barrier(leading - self.offset) + (x - leading).astype(dtype)
+
+    def standardise(self, shifted: Any) -> jax.Array:
+        """Returns features of mean zero and variance one."""
+        return (jnp.asarray(shifted) - self.mean) * self.inverse_std
+
+
+class TargetScaler(NamedTuple):
+    """The mean and standard deviation of each output; scalars if there is one."""
+
+    mean: Any
+    std: Any
+
+    @classmethod
+    def of(cls, y: np.ndarray) -> "TargetScaler":
+        """Returns the scaler of a float64 matrix."""
+        mean, std = _moments(y)
+        std = np.where(std > 0, std, np.maximum(1.0, 1e-3 * np.abs(mean)))
+        dtype = jnp.result_type(float)
+        too_coarse = np.abs(mean) * float(jnp.finfo(dtype).eps) > 0.01 * std
+        if too_coarse.any():
+            column = int(np.argmax(too_coarse))
+            raise ValueError(
+                f"y has mean {mean[column]:.6g} and standard deviation {std[column]:.3g} in column "
+                f"{column}, which {dtype} cannot resolve. Subtract a constant from y, or call "
+                "numpyro.enable_x64()."
+            )
+        return cls(mean.squeeze(), std.squeeze())
+
+
+def _moments(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each column's mean and spread, which is zero if it is only rounding error."""
+    deviations = matrix - matrix[0]
+    mean, std = matrix[0] + deviations.mean(axis=0), deviations.std(axis=0)
+    smallest = np.maximum(4 * np.finfo(np.float64).eps * np.abs(mean), jnp.finfo(jnp.float32).tiny)
+    return mean, np.where(std > smallest, std, 0.0)
