@@ -1,1 +1,21 @@
 """Bayesian deep learning for NumPyro."""
+
+from numpyro_bnn import handlers, mcmc, methods, models, nn, vi
+from numpyro_bnn.core.target import Target
+from numpyro_bnn.linalg import Gaussian
+from numpyro_bnn.methods.fitting import fit
+from numpyro_bnn.posterior import Posterior, Prediction
+
+__all__ = [
+    "Gaussian",
+    "Posterior",
+    "Prediction",
+    "Target",
+    "fit",
+    "handlers",
+    "mcmc",
+    "methods",
+    "models",
+    "nn",
+    "vi",
+]

@@ -1,0 +1,216 @@
+"""A model together with its arguments, as a pytree whose leaves are the data."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numpyro_bnn.core.compiled import Static, is_numeric
+from numpyro_bnn.core.encoding import EncodedModel
+from numpyro_bnn.core.types import Model
+
+_MODEL = "<model>"
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Call:
+    """``model(*args, **kwargs)``, ready to be traced.
+
+    Attributes:
+        arrays: The traced data, by the name that the user knows it by.
+        names: The name of every leaf of the model and its arguments.
+        fixed: The leaves that are not traced, by name.
+        treedef: Puts the leaves together again.
+        raw: Whether those that are not traced are as the user gave them, and not made arrays.
+        fingerprint: A digest of the traced program. It keeps a model whose closure or globals have
+            changed from meeting the code compiled for their old values.
+    """
+
+    arrays: dict[str, Any]
+    names: tuple[str, ...] = field(metadata={"static": True})
+    fixed: tuple[tuple[str, Static], ...] = field(metadata={"static": True})
+    treedef: Any = field(metadata={"static": True})
+    raw: bool = field(default=False, metadata={"static": True})
+    fingerprint: str = field(default="", metadata={"static": True})
+
+    def __call__(self) -> Any:
+        model, args, kwargs = self.unpack()
+        return (model.forward if isinstance(model, EncodedModel) else model)(*args, **kwargs)
+
+    def _leaves(self) -> dict[str, Any]:
+        return {name: static.value for name, static in self.fixed} | self.arrays
+
+    def unpack(self) -> tuple[Model, tuple[Any, ...], dict[str, Any]]:
+        """The model, and its arguments after any encoding."""
+        leaves = self._leaves()
+        return self.treedef.unflatten([leaves[name] for name in self.names])
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """The arguments that are numeric arrays with at least one axis, traced or not."""
+        leaves = self._leaves()
+        return {
+            name: leaves[name]
+            for name in self.names
+            if not name.startswith(_MODEL) and is_numeric(leaves[name]) and np.ndim(leaves[name])
+        }
+
+    def take(self, names: Collection[str], rows: jax.Array) -> "Call":
+        """The call on some rows of the named arrays."""
+        return replace(self, arrays=self.arrays | {name: self.arrays[name][rows] for name in names})
+
+
+class Arguments:
+    """A user's arguments, named and cleaned.
+
+    Args:
+        model: The model that takes them.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        columns: For tables, the columns that each must have, by argument name.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any] | None,
+        columns: Mapping[str, tuple[Any, ...]] | None = None,
+    ) -> None:
+        if not callable(model):
+            raise ValueError(f"`model` must be a NumPyro model function, got {type(model)}.")
+        kwargs = dict(kwargs or {})
+        _check_signature(model, args, kwargs)
+        if isinstance(model, EncodedModel):
+            args, kwargs = model.encode(*args, **kwargs), {}
+        positional = positional_names(model, len(args))
+        paths, self._treedef = jax.tree.flatten_with_path(
+            (model, tuple(args), kwargs), is_leaf=_is_list_of_values
+        )
+        self._given = {_leaf_name(path, positional): leaf for path, leaf in paths}
+        for name, expected in (columns or {}).items():
+            if _is_table(self._given.get(name)):
+                self._given[name] = _match_columns(name, self._given[name], expected)
+        self.columns = {n: tuple(x.columns) for n, x in self._given.items() if _is_table(x)}
+        self._clean = {name: _to_array(leaf) for name, leaf in self._given.items()}
+        self.traceable = tuple(name for name, leaf in self._clean.items() if is_numeric(leaf))
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """The arguments that are arrays with at least one axis, as the host has them."""
+        return {
+            name: leaf
+            for name, leaf in self._clean.items()
+            if not name.startswith(_MODEL)
+            and isinstance(leaf, np.ndarray | jax.Array)
+            and leaf.ndim
+        }
+
+    def call(self, traced: Collection[str], *, raw: bool = False) -> Call:
+        """Builds the call that traces the named leaves.
+
+        The others are passed as arrays if they can be, or as they were given if ``raw``.
+        """
+        rest = self._given if raw else self._clean
+        return Call(
+            arrays={name: _to_device(self._clean[name]) for name in traced},
+            names=tuple(self._given),
+            fixed=tuple((name, Static(x)) for name, x in rest.items() if name not in traced),
+            treedef=self._treedef,
+            raw=raw,
+        )
+
+
+def signature_of(model: Model) -> inspect.Signature | None:
+    """The signature of a model, under any effect handlers, if it has one."""
+    try:
+        return inspect.signature(model)
+    except (TypeError, ValueError):
+        return None
+
+
+def positional_names(model: Model, count: int) -> list[str]:
+    """The names of the first ``count`` positional arguments."""
+    signature = signature_of(model)
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    named = [p.name for p in signature.parameters.values() if p.kind in kinds] if signature else []
+    return [named[i] if i < len(named) else f"args[{i}]" for i in range(count)]
+
+
+def _check_signature(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    signature = signature_of(model)
+    if signature is None or (hasattr(model, "__wrapped__") and inspect.isfunction(model)):
+        return  # A decorator may supply arguments of its own.
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise ValueError(
+            f"The arguments do not fit the model's signature {signature}: {error}. Pass "
+            "positional arguments in the model's order, and keywords in `model_kwargs`."
+        ) from None
+
+
+def _leaf_name(path: tuple[Any, ...], positional: list[str]) -> str:
+    if path[0].idx == 0:
+        return _MODEL + jax.tree_util.keystr(path[1:])
+    head = positional[path[1].idx] if path[0].idx == 1 else path[1].key
+    return head + jax.tree_util.keystr(path[2:])
+
+
+def _is_table(value: Any) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "to_numpy")
+
+
+def _is_list_of_values(value: Any) -> bool:
+    """Whether ``value`` is a list that stands for one array, and not for several arguments."""
+    if not isinstance(value, list) or not value:
+        return False
+    first = value[0]
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    return isinstance(first, int | float | str | np.generic)
+
+
+def _match_columns(name: str, table: Any, expected: tuple[Any, ...]) -> Any:
+    if tuple(table.columns) == expected:
+        return table
+    if set(table.columns) != set(expected) or len(set(expected)) != len(table.columns):
+        raise ValueError(
+            f"`{name}` has the columns {list(table.columns)}, but the posterior was fitted on "
+            f"{list(expected)}. Pass those columns."
+        )
+    return table[list(expected)]
+
+
+def _to_array(leaf: Any) -> Any:
+    """A NumPy array for tables, series and lists. Anything else is returned as it is."""
+    if hasattr(leaf, "to_numpy"):
+        array = np.asarray(leaf.to_numpy())
+    elif isinstance(leaf, list):
+        try:
+            array = np.asarray(leaf)
+        except ValueError:  # Ragged.
+            return leaf
+    elif isinstance(leaf, np.ma.MaskedArray):
+        return leaf.astype(float).filled(np.nan)
+    elif isinstance(leaf, np.ndarray):
+        array = leaf
+    else:
+        return int(leaf) if isinstance(leaf, np.integer) else leaf
+    if array.dtype == object and not any(isinstance(x, str) for x in array.flat):
+        try:  # Columns of mixed or nullable types.
+            numbers = [np.nan if type(x).__name__ == "NAType" else x for x in array.flat]
+            return np.array(numbers, float).reshape(array.shape)
+        except (TypeError, ValueError):
+            pass
+    return array
+
+
+def _to_device(leaf: Any) -> jax.Array:
+    # A copy, so that a posterior is not changed by later writes to the user's array.
+    return leaf if isinstance(leaf, jax.Array) else jax.device_put(np.array(leaf))

@@ -1,0 +1,82 @@
+"""Checks of the data that need no compile."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_bnn.core import jaxprs
+from numpyro_bnn.core.sites import Inspection
+
+
+def first_row(bad: np.ndarray) -> int:
+    """The first row that has a true entry."""
+    return int(np.argwhere(np.atleast_1d(bad))[0][0])
+
+
+def non_finite_error(name: str, array: np.ndarray, row: int | None = None) -> ValueError:
+    """The error for an argument with NaN or infinite entries."""
+    row = first_row(~np.isfinite(array)) if row is None else row
+    return ValueError(
+        f"`{name}` is NaN or infinite in row {row}. Drop or fill such rows. Missing targets can "
+        "be masked with `numpyro.handlers.mask`."
+    )
+
+
+def concrete_data(inspection: Inspection) -> dict[str, np.ndarray]:
+    """The array arguments as NumPy has them, less any that the caller is tracing."""
+    data = inspection.call.data
+    return {name: np.asarray(x) for name, x in data.items() if not isinstance(x, jax.core.Tracer)}
+
+
+def check_data(inspection: Inspection, ignored: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
+    """Refuses bad labels, rows that a plate would overrun, and NaNs that the model must meet.
+
+    Args:
+        inspection: The model and its data.
+        ignored: Arguments whose values do not matter.
+
+    Returns:
+        The arguments with non-finite entries that the model might pass over, as one with masks
+        or imputation does. Only running it can tell.
+    """
+    data = {name: x for name, x in concrete_data(inspection).items() if name not in ignored}
+    sites = inspection.structure.sites
+    _check_lengths(inspection, data)
+    expects_gaps = any(s.masked for s in sites) or any(x.dtype == bool for x in data.values())
+    observed = {site.source: site for site in sites if site.source and not site.masked}
+    doubtful = {}
+    for name, array in data.items():
+        if not np.isfinite(array).all():
+            variable = inspection.variables.get(name)
+            certain = jaxprs.only_does_arithmetic(inspection.jaxpr, variable) and not expects_gaps
+            if certain or name in observed:
+                raise non_finite_error(name, array)
+            doubtful[name] = array
+        elif name in observed and observed[name].integers:
+            check_integers(f"`{name}`", array, observed[name].name, observed[name].integers)
+    return doubtful
+
+
+def check_integers(what: str, array: np.ndarray, site: str, limits: Any) -> None:
+    """Requires whole numbers within ``limits``."""
+    low, high = limits
+    bad = (array < low) | (array > high) | (array % 1 != 0)
+    if bad.any():
+        allowed = f"from {low} to {high}" if np.isfinite(high) else f"of at least {low}"
+        raise ValueError(
+            f"{what} is {array[bad].flat[0]} in row {first_row(bad)}, but site {site!r} takes "
+            f"whole numbers {allowed}. Correct or recode it; classes count from 0."
+        )
+
+
+def _check_lengths(inspection: Inspection, data: dict[str, np.ndarray]) -> None:
+    """JAX clamps an index that is out of range, so ``y[rows]`` would hide a ``y`` that is short."""
+    sizes = {plate.size: plate.name for plate in inspection.structure.plates}
+    for name, array in data.items():
+        for count in jaxprs.rows_taken(inspection.jaxpr, inspection.variables.get(name)):
+            if count in sizes and count not in array.shape and count > min(array.shape[:1]) - 1:
+                raise ValueError(
+                    f"`{name}` has {len(array)} rows, but plate {sizes[count]!r} takes {count} "
+                    f"from it: row {len(array)} is missing. Pass arguments of equal length."
+                )

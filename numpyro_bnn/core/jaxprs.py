@@ -1,0 +1,72 @@
+"""Questions about a traced program that can be answered without compiling it."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+_ARITHMETIC = {"add", "sub", "mul", "div", "dot_general", "conv_general_dilated"}
+
+
+def _constants(jaxpr: Any) -> Iterator[Any]:
+    yield from getattr(jaxpr, "consts", ())
+    for eqn in jaxpr.eqns:
+        yield from (var.val for var in eqn.invars if isinstance(var, Literal))
+        for param in eqn.params.values():
+            yield from getattr(param, "consts", ())
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _constants(inner)
+
+
+def fingerprint(closed: Any) -> str:
+    """A digest of a closed jaxpr and of every constant in it."""
+    digest = hashlib.blake2b(digest_size=16)
+    digest.update(re.sub(r"0x[0-9a-f]+", "", str(closed)).encode())  # Without any addresses.
+    for value in _constants(closed):
+        if isinstance(value, jax.core.Tracer):
+            digest.update(str(id(value)).encode())
+            continue
+        if jax.dtypes.issubdtype(getattr(value, "dtype", np.float32), jax.dtypes.prng_key):
+            value = jax.random.key_data(value)
+        digest.update(np.ascontiguousarray(value).tobytes())
+    return digest.hexdigest()
+
+
+def only_does_arithmetic(jaxpr: Any, var: Any) -> bool:
+    """Whether every use of an input is arithmetic, so that a NaN in it cannot be passed over."""
+    uses = [eqn.primitive.name for eqn in jaxpr.eqns if any(v is var for v in eqn.invars)]
+    return bool(uses) and set(uses) <= _ARITHMETIC
+
+
+def rows_taken(jaxpr: Any, var: Any) -> set[int]:
+    """How many rows are gathered from an input by indices that depend on no input."""
+    dependent = {id(v) for v in jaxpr.invars}
+    counts = set()
+    for eqn in jaxpr.eqns:
+        gathers = eqn.primitive.name == "gather" and eqn.invars[0] is var
+        if gathers and id(eqn.invars[1]) not in dependent:
+            counts.update(eqn.invars[1].aval.shape[:1])
+        if any(id(v) in dependent for v in eqn.invars):
+            dependent.update(id(v) for v in eqn.outvars)
+    return counts
+
+
+def depends_on(fn: Callable[[Any], Any], point: Any) -> bool:
+    """Whether ``fn`` has a derivative that is not zero by its very structure."""
+    reached = []
+
+    @jax.custom_jvp
+    def marker(value: Any) -> Any:
+        return value
+
+    @marker.defjvp
+    def _(primals: Any, tangents: Any) -> Any:  # JAX calls this only for a perturbed input.
+        reached.append(True)
+        return primals[0], tangents[0]
+
+    jax.eval_shape(lambda x: jax.jvp(lambda y: marker(fn(y)), (x,), (x,)), point)
+    return bool(reached)

@@ -1,0 +1,110 @@
+"""Checks that need one run of the model, and the search for a start where it is finite."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.data_checks import first_row, non_finite_error
+from numpyro_bnn.core.families import mask_of, unwrap
+from numpyro_bnn.core.sites import ModelError
+from numpyro_bnn.core.types import Batch, Position
+
+if TYPE_CHECKING:
+    from numpyro_bnn.core.target import Target
+
+_DISPERSIONS = (1.0, 0.1, 1e-2, 1e-4)
+_SHIFTS_TRIED = 60
+_MAX_ROWS = 2048  # At once, if minibatches suggest that all the rows might not fit in memory.
+
+
+@compiled
+def _log_probs(
+    target: "Target", position: Position, batch: Batch, rng_key: jax.Array
+) -> dict[str, Any]:
+    """For each site: its log density by element, and which observed elements it cannot take."""
+    results = {}
+    for name, term in target.terms(position, batch, rng_key).items():
+        outside = jnp.zeros((), bool)
+        if target.structure.by_name[name].kind == "observed":
+            mask = mask_of(term.fn)
+            outside = ~unwrap(term.fn).support(term.value) & (True if mask is None else mask)
+        results[name] = term.log_prob(), outside
+    return results
+
+
+@compiled
+def _has_finite_gradient(target: "Target", position: Position) -> jax.Array:
+    gradient = jax.grad(target.energy)(target.params | position)
+    return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient)]))
+
+
+def settle_start(target: "Target", doubtful: dict[str, np.ndarray]) -> "Target":
+    """Returns the target with starting values at which its density is finite.
+
+    Args:
+        target: The target to check.
+        doubtful: Arguments that have non-finite entries, by name.
+    """
+    rng_key, rng = jax.random.key(0), np.random.default_rng(0)
+    parts = list(target.batching.sweep(_MAX_ROWS)) if target.batching else [(0, None)]
+    errors = []
+    for attempt in range(len(_DISPERSIONS) + _SHIFTS_TRIED):
+        radius = max(attempt - len(_DISPERSIONS) + 1, 0) / 4
+        target = replace(
+            target,
+            dispersion=np.float32(_DISPERSIONS[min(attempt, len(_DISPERSIONS) - 1)]),
+            shifts={name: np.float32(rng.uniform(-radius, radius)) for name in target.shifts},
+        )
+        position = target.init(rng_key)
+        for start, batch in parts:
+            results = jax.device_get(_log_probs(target, position, batch, rng_key))
+            if error := _failure(target, results, start, doubtful):
+                errors.append(error)
+                break
+        else:
+            break
+    else:
+        raise errors[0]
+    if doubtful and not _has_finite_gradient(target, position):
+        raise non_finite_error(*next(iter(doubtful.items())))
+    again = jax.device_get(_log_probs(target, position, batch, jax.random.key(1)))
+    for name, (log_prob, _) in results.items():
+        if not np.allclose(log_prob, again[name][0], rtol=1e-5, atol=1e-6):
+            raise ModelError(
+                f"The density of site {name!r} is random even when every latent site is fixed, as "
+                "with dropout, a blocked site, or subsampling inside `scan`. Turn that off."
+            )
+    return target
+
+
+def _failure(
+    target: "Target", results: dict[str, Any], start: int, doubtful: dict[str, np.ndarray]
+) -> Exception | None:
+    for site in target.structure.sites:
+        if site.name not in results:
+            continue
+        log_prob, outside = results[site.name]
+        if not outside.any() and np.isfinite(log_prob).all():
+            continue
+        row = start + first_row(outside if outside.any() else ~np.isfinite(log_prob))
+        for name, array in doubtful.items():
+            if row < len(array) and not np.isfinite(array[row]).all():
+                return non_finite_error(name, array, row)
+        if doubtful:
+            return non_finite_error(*next(iter(doubtful.items())))
+        if outside.any():
+            source = f" (`{site.source}`)" if site.source else ""
+            return ValueError(
+                f"The value observed at site {site.name!r}{source} is outside the support of its "
+                f"distribution in row {row}. Correct the data, or choose another distribution."
+            )
+        return ModelError(
+            f"The log density of site {site.name!r} is not finite (first in row {row}) at any "
+            "starting value tried. Check its parameters, standardise the inputs, or give latent "
+            "sites a start with `infer={'init': value}`."
+        )
+    return None

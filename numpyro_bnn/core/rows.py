@@ -1,0 +1,257 @@
+"""Minibatches: which data is per-row, and how rows are drawn."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from numpyro_bnn.core.call import Call
+from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.density import Term, terms_of
+from numpyro_bnn.core.noise import fast_key
+from numpyro_bnn.core.sites import ModelError, Structure, inspect_call
+from numpyro_bnn.core.tracing import constraining, run
+from numpyro_bnn.core.types import Batch, Position
+
+ARGUMENTS = ""  # The key of a batch's rows of the arguments, beside the names of plates.
+_TRIAL_ROWS, _TRIALS = 3, 8
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How a model is run on part of its data.
+
+    Attributes:
+        groups: For each thing that is subsampled: its key in a batch, its size, the batch's size.
+        arrays: The arguments whose rows are taken.
+        plates: The plates that must follow the number of those rows.
+        sites: The sites whose log density is a sum over the rows.
+    """
+
+    groups: tuple[tuple[str, int, int], ...]
+    arrays: tuple[str, ...] = ()
+    plates: tuple[str, ...] = ()
+    sites: tuple[str, ...] = ()
+
+    @property
+    def batches_per_epoch(self) -> float:
+        """N/B of the most thinly sampled group."""
+        return max(size / batch_size for _, size, batch_size in self.groups)
+
+    def draw(self, rng_key: jax.Array, step: Any = None) -> Batch:
+        """A fresh batch, or the one for ``step`` in a run that keeps one key."""
+        keys = jax.random.split(rng_key, len(self.groups)) if self.groups[1:] else [rng_key]
+        return {
+            name: draw_rows(keys[i], size, batch_size, step)
+            for i, (name, size, batch_size) in enumerate(self.groups)
+        }
+
+    def sweep(self, max_rows: int) -> Iterator[tuple[int, Batch]]:
+        """Batches of one size that cover the data, each with the number of its first row."""
+        name, size, _ = self.groups[0]
+        if len(self.groups) > 1 or size <= max_rows:
+            yield 0, None
+            return
+        for start in range(0, size, max_rows):
+            start = min(start, size - max_rows)
+            yield start, {name: np.arange(start, start + max_rows)}  # type: ignore[dict-item]
+
+    def terms(
+        self,
+        call: Call,
+        position: Position,
+        batch: dict[str, jax.Array],
+        rng_key: jax.Array | None = None,
+    ) -> dict[str, Term]:
+        """Runs the model on a batch. The weights make each term unbiased for all the data."""
+        if ARGUMENTS not in batch:
+            return terms_of(run(call, constraining(position), rng_key, batch), position)
+        rows = batch[ARGUMENTS]
+        sizes = dict.fromkeys(self.plates, len(rows))
+        trace = run(call.take(self.arrays, rows), constraining(position), rng_key, sizes=sizes)
+        factor = self.groups[0][1] / len(rows)
+        return {
+            name: term._replace(weight=term.weight * factor) if name in self.sites else term
+            for name, term in terms_of(trace, position).items()
+        }
+
+
+def draw_rows(rng_key: jax.Array, size: int, batch_size: int, step: Any = None) -> jax.Array:
+    """Distinct rows, each of the ``size`` equally likely, at a cost that is O(batch_size).
+
+    The rows form a ring, cut into ``batch_size`` arcs from a random place; each arc gives one.
+    With ``step``, the steps of an epoch go through each arc in turn, so that the noise of their
+    gradients cancels as it does after a shuffle.
+    """
+    edges = np.arange(batch_size + 1) * size // batch_size
+    widths, turn = np.diff(edges), 0
+    if step is not None:
+        epoch, turn = jnp.divmod(step, round(size / batch_size))
+        rng_key = jax.random.fold_in(rng_key, epoch)
+        turn *= _stride(widths.min(), widths.max())
+    draws = jax.random.randint(rng_key, (batch_size + 1,), 0, np.append(widths, size))
+    return (edges[:-1] + (draws[:-1] + turn) % widths + draws[-1]) % size
+
+
+def _stride(narrow: int, wide: int) -> int:
+    """A step that visits all of an arc of either width, but not in order: rows may be sorted."""
+    stride = max(min(int(0.382 * narrow), 2**30 // int(wide)), 1)
+    while math.gcd(stride, int(narrow) * int(wide)) > 1:
+        stride -= 1
+    return stride
+
+
+def plate_batching(structure: Structure, batch_size: int | None) -> Batching | None:
+    """The batching of a model that subsamples its own plates; None if it does not.
+
+    ``batch_size`` replaces the subsample size of the largest such plate.
+    """
+    plates = [p for p in structure.plates if p.subsample_size is not None]
+    plates.sort(key=lambda plate: -plate.size)
+    if plates and batch_size is not None:
+        plates[0] = replace(plates[0], subsample_size=batch_size)
+    groups = [(p.name, p.size, p.subsample_size or p.size) for p in plates]
+    groups = [group for group in groups if group[2] < group[1]]
+    if not groups:
+        return None
+    inside = [s for s in structure.sites if any(name in s.plates for name, _, _ in groups)]
+    _refuse_local([site.name for site in inside if site.kind == "latent"])
+    return Batching(tuple(groups), sites=tuple(site.name for site in inside))
+
+
+def count_rows(call: Call, structure: Structure) -> int | None:
+    """The number of rows of the data, or None if no argument holds rows."""
+    lengths = {len(array) for array in call.data.values()}
+    observed = {s.shape[0] for s in structure.sites if s.kind == "observed" and s.shape}
+    return max(lengths & observed or lengths, default=None)
+
+
+def row_plates(structure: Structure, size: int) -> tuple[str, ...]:
+    """The plates of ``size`` elements that lie around data."""
+    around_data = {p for s in structure.sites if s.kind in ("observed", "factor") for p in s.plates}
+    return tuple(p.name for p in structure.plates if p.size == size and p.name in around_data)
+
+
+def argument_batching(
+    call: Call, structure: Structure, batch_size: int, get_position: Callable[[], Position]
+) -> Batching | None:
+    """Finds the per-row arguments of a model that knows nothing of minibatches.
+
+    An argument can have N entries by chance. So a choice of arguments is taken only if, on trial
+    batches, each site's log density either adds up over the rows or ignores them.
+
+    Returns:
+        None if a batch would hold all the rows.
+
+    Raises:
+        ModelError: No choice passes.
+    """
+    size = count_rows(call, structure)
+    if size is None:
+        raise ModelError(
+            "`batch_size` needs data among the model's arguments. Pass the data as arguments, or "
+            "subsample it inside the model with `numpyro.plate(..., subsample_size=...)`."
+        )
+    if batch_size >= size:
+        return None
+    candidates = [n for n, x in call.data.items() if len(x) == size and n in call.arrays]
+    plates = row_plates(structure, size)
+    local, coupled = [], []
+    for arrays in _choices(candidates):
+        batching = Batching(((ARGUMENTS, size, batch_size),), arrays, plates)
+        changed = resized_latents(call, structure, batching)
+        if changed is None:
+            continue
+        local += changed
+        if not changed:
+            summed, neither = _classify(call, batching, get_position())
+            coupled += neither
+            if summed and not neither:
+                return replace(batching, sites=summed)
+    _refuse_local(local)
+    cause = f"the density of site {coupled[0]!r} is not a sum over rows" if coupled else None
+    suspects = [s.name for s in structure.sites if s.kind == "latent" and size in s.shape]
+    cause = cause or "the model does not run on fewer rows" + (
+        f" (site {suspects[0]!r} may be per-row)" if suspects else ""
+    )
+    raise ModelError(
+        f"`batch_size` cannot be used: whichever of the arguments with {size} rows {candidates} "
+        f"are taken as per-row, {cause}. Fit without `batch_size`, or say which arguments are "
+        "per-row by indexing them inside `numpyro.plate(..., subsample_size=...)`."
+    )
+
+
+def _refuse_local(names: list[str]) -> None:
+    if names:
+        raise ModelError(
+            f"Site {names[0]!r} has a latent value for each row, which minibatches cannot update. "
+            "Use all the rows: leave out `batch_size`, or set it to the number of rows if the "
+            "model subsamples a plate."
+        )
+
+
+def _choices(names: list[str]) -> Iterator[tuple[str, ...]]:
+    """All the names, and then all but one, two or three."""
+    for count in range(len(names), max(len(names) - 4, 0), -1):
+        yield from itertools.combinations(names, count)
+
+
+def resized_latents(call: Call, structure: Structure, batching: Batching) -> list[str] | None:
+    """The latent sites whose shape follows the rows, or None if the model fails on fewer rows."""
+    count = _TRIAL_ROWS + (batching.groups[0][1] == _TRIAL_ROWS)
+    try:
+        fewer = jax.eval_shape(lambda c: c.take(batching.arrays, jnp.arange(count)), call)
+        sites = inspect_call(fewer, dict.fromkeys(batching.plates, count)).structure.by_name
+    except Exception:  # The model's own code may raise anything.
+        return None
+    return [
+        site.name
+        for site in structure.sites
+        if site.kind in ("latent", "param")
+        and (site.name not in sites or sites[site.name].shape != site.shape)
+    ]
+
+
+@compiled
+def _trial_totals(
+    call: Call, batching: Batching, position: Position, shrink: float
+) -> dict[str, jax.Array]:
+    """Each site's log density on two small batches and on their shuffled union, for each trial."""
+    row_key, noise_key = jax.random.split(fast_key(jax.random.key(0)))
+    rows = jax.random.randint(row_key, (_TRIALS, 2 * _TRIAL_ROWS), 0, batching.groups[0][1])
+    flat, unravel = ravel_pytree(position)
+    position = unravel(shrink * (flat + 0.01 * jax.random.normal(noise_key, flat.shape)))
+
+    def totals(rows: jax.Array) -> dict[str, jax.Array]:
+        terms = batching.terms(call, position, {ARGUMENTS: rows})
+        return {name: term.total() for name, term in terms.items()}
+
+    with jax.default_matmul_precision("highest"):
+        halves = jax.vmap(totals)(rows.reshape(2 * _TRIALS, _TRIAL_ROWS))
+        unions = jax.vmap(totals)(rows[:, np.random.default_rng(0).permutation(2 * _TRIAL_ROWS)])
+    return jax.tree.map(lambda h, u: jnp.vstack([h.reshape(_TRIALS, 2).T, u]), halves, unions)
+
+
+def _classify(
+    call: Call, batching: Batching, position: Position
+) -> tuple[tuple[str, ...], list[str]]:
+    """The sites that add up over rows, and those that neither do that nor ignore the rows."""
+    for shrink in (1.0, 1e-2, 1e-4):  # Smaller weights, if these overflow on unscaled inputs.
+        totals = jax.device_get(_trial_totals(call, batching, position, shrink))
+        if all(np.isfinite(trials).all() for trials in totals.values()):
+            break
+    summed, neither = [], []
+    for name, trials in totals.items():
+        first, second, union = trials[:, np.isfinite(trials).all(axis=0)]
+        tolerance = 3e-5 * (abs(first) + abs(second) + 1)
+        if np.all(abs(first + second - union) <= tolerance):
+            summed.append(name)
+        elif not np.all(abs(first - union) + abs(second - union) <= tolerance):
+            neither.append(name)
+    return tuple(summed), neither

@@ -1,0 +1,279 @@
+"""`Target`: a model with its data and temperature. Methods see a model only through it."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numpyro_bnn import handlers
+from numpyro_bnn.core import rows
+from numpyro_bnn.core.call import Arguments, Call
+from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.data_checks import check_data
+from numpyro_bnn.core.density import LogDensity, Term, terms_of
+from numpyro_bnn.core.layout import Layout
+from numpyro_bnn.core.noise import fast_key
+from numpyro_bnn.core.options import check_count
+from numpyro_bnn.core.probe import settle_start
+from numpyro_bnn.core.sites import ModelError, Structure, inspect_arguments
+from numpyro_bnn.core.start import network_scale, prior_scale, starting_value
+from numpyro_bnn.core.tempering import check_tempering, likelihood_sites
+from numpyro_bnn.core.tracing import Message, bijector, constraining, run
+from numpyro_bnn.core.types import Batch, Model, Position, Temper
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Target:
+    """The tempered posterior density of a model, in unconstrained space.
+
+    A target is a pytree whose leaves are the data, the temperature and the ``param`` sites, so a
+    compiled function of it serves every data set of one shape and every temperature.
+
+    A *position* is a dict of unconstrained values by latent site. It may hold ``param`` sites too,
+    which then replace the target's own: that is how they get gradients.
+
+    Attributes:
+        temperature: T.
+        temper: Which of the likelihood and the posterior is raised to 1/T.
+        likelihood: The names of the likelihood sites.
+        params: The unconstrained values of the ``param`` sites.
+    """
+
+    call: Call
+    temperature: Any
+    params: Position
+    dispersion: Any
+    shifts: dict[str, Any]
+    structure: Structure = field(metadata=_STATIC)
+    temper: Temper = field(metadata=_STATIC)
+    likelihood: tuple[str, ...] = field(metadata=_STATIC)
+    batching: rows.Batching | None = field(metadata=_STATIC)
+    columns: tuple[tuple[str, tuple[Any, ...]], ...] = field(metadata=_STATIC)
+
+    @classmethod
+    def from_model(
+        cls,
+        model: Model,
+        *args: Any,
+        model_kwargs: Mapping[str, Any] | None = None,
+        temperature: Any = 1.0,
+        temper: Temper = "likelihood",
+        likelihood: str | Iterable[str] | None = None,
+        batch_size: int | None = None,
+        full_batch: bool = False,
+    ) -> "Target":
+        """Reads and checks a model and its data.
+
+        Args:
+            model: A NumPyro model.
+            *args: Its positional arguments.
+            model_kwargs: Its keyword arguments.
+            temperature: T.
+            temper: "likelihood" targets p(D|w)^(1/T) p(w); "posterior" (p(D|w) p(w))^(1/T).
+            likelihood: The likelihood sites. By default these are the observed sites, and a
+                ``factor`` is part of the prior.
+            batch_size: Rows in a minibatch. By default, what the model's own plates ask for.
+            full_batch: Makes every batch all of the data, whatever the model asks for.
+        """
+        model, temperature, temper, likelihood = handlers.unwrap_temper(
+            model, temperature, temper, likelihood
+        )
+        check_tempering(temperature, temper)
+        check_count("batch_size", batch_size, optional=True)
+        arguments = Arguments(model, args, model_kwargs)
+        inspection = inspect_arguments(arguments)
+        structure = inspection.structure
+        doubtful = check_data(inspection)
+        if not structure.names("latent", "param"):
+            raise ModelError("The model has no latent site and no `param` site: nothing to fit.")
+        target = cls(
+            call=inspection.call,
+            temperature=jnp.asarray(temperature, float)
+            if isinstance(temperature, jax.Array)
+            else np.asarray(temperature, jnp.result_type(float)),
+            params={},
+            dispersion=np.float32(1),
+            shifts=dict.fromkeys(structure.names("latent"), np.float32(0)),
+            structure=structure,
+            temper=temper,
+            likelihood=likelihood_sites(structure, likelihood, temperature, temper),
+            batching=None,
+            columns=tuple(arguments.columns.items()),
+        )
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(target.call)):
+            raise ValueError(
+                "The data is being traced by `jax.jit` or `jax.vmap`, so it cannot be checked. "
+                "Call this outside them: fits of data of one shape share their compiled code."
+            )
+        concrete = replace(target, temperature=np.ones((), jnp.result_type(float)))
+        # NumPyro starts parallel chains inside `pmap`; the checks need real numbers even there.
+        with jax.core.eval_context():
+            concrete = concrete if full_batch else concrete.minibatched(batch_size)
+            concrete = settle_start(concrete.with_initial_params(jax.random.key(0)), doubtful)
+        return replace(concrete, temperature=target.temperature)
+
+    def __repr__(self) -> str:
+        return f"Target({self.layout.size:,} latent values, likelihood {list(self.likelihood)})"
+
+    @property
+    def layout(self) -> Layout:
+        """The order of the latent sites in a flat vector, with ``ravel`` and ``unravel``."""
+        latent = [site for site in self.structure.sites if site.kind == "latent"]
+        return Layout(tuple(s.name for s in latent), tuple(s.free_shape for s in latent))
+
+    @property
+    def num_observations(self) -> int:
+        """The number of rows of the largest likelihood site, or of the arguments."""
+        sites = [self.structure.by_name[name] for name in self.likelihood]
+        lengths = [site.shape[0] for site in sites if site.shape]
+        return max(lengths, default=0) or rows.count_rows(self.call, self.structure) or 1
+
+    @property
+    def batches_per_epoch(self) -> float:
+        """N/B, which is 1 without minibatches."""
+        return self.batching.batches_per_epoch if self.batching else 1.0
+
+    def minibatched(self, batch_size: int | None) -> "Target":
+        """The target with minibatches of ``batch_size``, or of its model's own plates."""
+        if any(plate.subsample_size is not None for plate in self.structure.plates):
+            return replace(self, batching=rows.plate_batching(self.structure, batch_size))
+        if batch_size is None:
+            return replace(self, batching=None)
+        batching = rows.argument_batching(
+            self.call, self.structure, int(batch_size), lambda: _trial_position(self)
+        )
+        return replace(self, batching=batching)
+
+    def try_minibatched(self, batch_size: int) -> "Target":
+        """As `minibatched`, but with all the data in each batch if the model allows no less."""
+        with contextlib.suppress(ModelError):
+            return self.minibatched(batch_size)
+        return replace(self, batching=None)
+
+    def with_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> "Target":
+        """The target on other values of its arguments, unchecked: for those that are traced."""
+        arguments = Arguments(self.call.unpack()[0], args, kwargs, dict(self.columns))
+        if not set(self.call.arrays) <= set(arguments.traceable):
+            raise ValueError("Pass the model the same kinds of argument as when inference began.")
+        call = arguments.call(tuple(self.call.arrays), raw=self.call.raw)
+        for name in self.batching.arrays if self.batching else ():
+            if len(call.arrays[name]) != len(self.call.arrays[name]):
+                raise ValueError(f"`{name}` must keep its number of rows when `batch_size` is set.")
+        return replace(self, call=replace(call, fingerprint=self.call.fingerprint))
+
+    def require_latents(self, method: str) -> None:
+        """Refuses a model that has ``param`` sites alone."""
+        if not self.layout.size:
+            raise ModelError(
+                f"{method} needs a latent site, but the model has only the `param` sites "
+                f"{list(self.params)}. Give them priors, or use `methods.map_estimate`."
+            )
+
+    def with_params(self, position: Position) -> "Target":
+        """The target with those of its ``param`` sites that ``position`` holds set from it."""
+        return replace(self, params={n: position.get(n, x) for n, x in self.params.items()})
+
+    def with_initial_params(self, rng_key: jax.Array) -> "Target":
+        """The target with the values that the model gives its ``param`` sites."""
+        names = self.structure.names("param")
+        if not names:
+            return self
+        values = _start(replace(self, params={}), rng_key)[0]
+        return replace(self, params={name: values[name] for name in names})
+
+    def init(self, rng_key: jax.Array) -> Position:
+        """A random starting position that suits a network."""
+        values = _start(self, rng_key)[0]
+        return {name: values[name] for name in self.layout.names}
+
+    def step_scales(self) -> Position:
+        """For each latent and ``param`` site, a distance over which it is safe to move."""
+        return _start(self, jax.random.key(0))[1]
+
+    def draw_batch(self, rng_key: jax.Array, step: Any = None) -> Batch:
+        """A minibatch, at a cost that does not grow with the data.
+
+        Pass a fresh key, or else one key with each step's number to go through the data by epochs.
+        """
+        return self.batching.draw(rng_key, step) if self.batching else None
+
+    def terms(
+        self, position: Position, batch: Batch = None, rng_key: jax.Array | None = None
+    ) -> dict[str, Term]:
+        """Runs the model, and returns its sample sites."""
+        position = self.params | position
+        if batch is not None and self.batching:
+            return self.batching.terms(self.call, position, batch, rng_key)
+        return terms_of(run(self.call, constraining(position), rng_key), position)
+
+    def power(self, name: str) -> Any:
+        """The exponent that tempering gives a site's density."""
+        return 1 / self.temperature if self.temper == "posterior" or name in self.likelihood else 1
+
+    def log_density(self, position: Position, batch: Batch = None) -> LogDensity:
+        """The untempered log likelihood, log prior and log Jacobian, unbiased under a batch."""
+        terms, zero = self.terms(position, batch), jnp.zeros(())
+        return LogDensity(
+            sum((t.total() for name, t in terms.items() if name in self.likelihood), zero),
+            sum((t.total() for name, t in terms.items() if name not in self.likelihood), zero),
+            sum((t.log_jacobian() for t in terms.values()), zero),
+        )
+
+    def energy(self, position: Position, batch: Batch = None, *, jacobian: bool = True) -> Any:
+        """Minus the tempered log density. The Jacobian is never tempered.
+
+        Without ``jacobian`` this is the density in the model's own coordinates.
+        """
+        parts = self.log_density(position, batch)
+        prior = parts.log_prior / (self.temperature if self.temper == "posterior" else 1)
+        total = parts.log_likelihood / self.temperature + prior
+        return -(total + parts.log_jacobian) if jacobian else -total
+
+    def constrain(self, position: Position) -> dict[str, Any]:
+        """The values of the latent, ``param`` and deterministic sites, as the model sees them."""
+        trace = run(self.call, constraining(self.params | position))
+        names = self.structure.names("latent", "param", "deterministic")
+        return {name: trace[name]["value"] for name in names}
+
+    def unconstrain(self, values: Mapping[str, Any]) -> Position:
+        """The position of the latent and ``param`` sites among constrained ``values``."""
+        names = [name for name in self.structure.names("latent", "param") if name in values]
+        own = constraining(self.params)
+        trace = run(self.call, lambda s: values[s["name"]] if s["name"] in names else own(s))
+        return {name: bijector(trace[name]).inv(trace[name]["value"]) for name in names}
+
+
+def _trial_position(target: Target) -> Position:
+    rng_key = jax.random.key(0)
+    return target.with_initial_params(rng_key).params | target.init(rng_key)
+
+
+@compiled
+def _start(target: Target, rng_key: jax.Array) -> tuple[Position, Position]:
+    """Starting values and step scales of the latent and ``param`` sites."""
+    fitted = constraining(target.params)
+
+    def choose(site: Message) -> Any:
+        if site["type"] == "sample" and site["name"] in target.shifts:
+            return starting_value(site, target.dispersion, target.shifts[site["name"]])
+        return fitted(site)
+
+    trace = run(target.call, choose, fast_key(rng_key))
+    values, scales, dtype = {}, {}, jnp.zeros(()).dtype
+    for name in target.structure.names("latent", "param"):
+        site = trace[name]
+        value = bijector(site).inv(site["value"])
+        values[name] = value = jax.tree.map(lambda x: jnp.asarray(x, dtype), value)
+        width = jnp.min(prior_scale(site["fn"])) if site["type"] == "sample" else jnp.inf
+        scales[name] = jax.tree.map(
+            lambda x, width=width: jnp.minimum(width, 2 * network_scale(x.shape)).astype(x.dtype),
+            value,
+        )
+    return values, scales

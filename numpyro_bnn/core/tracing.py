@@ -1,0 +1,103 @@
+"""Running a model once, with chosen values for its sites and chosen rows for its plates."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpyro import handlers
+from numpyro.distributions import Unit, constraints
+from numpyro.distributions.transforms import biject_to
+from numpyro.primitives import Messenger
+
+from numpyro_bnn.core.call import Call
+from numpyro_bnn.core.types import Model, Position
+
+Message = dict[str, Any]
+Trace = dict[str, Message]
+
+
+class select_rows(Messenger):
+    """Decides what each plate covers. By default that is everything, whatever the model asks for.
+
+    Args:
+        fn: A model.
+        indices: The subsample of each named plate. Sites in it are scaled up as usual.
+        sizes: A new size for each named plate, for a model that fixes the number of its rows.
+    """
+
+    def __init__(
+        self,
+        fn: Model | None = None,
+        indices: Mapping[str, jax.Array] | None = None,
+        sizes: Mapping[str, int] | None = None,
+    ) -> None:
+        super().__init__(fn)
+        self.indices, self.sizes = indices or {}, sizes or {}
+        self._resized: dict[str, float] = {}
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "plate":
+            name, size = msg["name"], msg["args"][0]
+            msg["declared"] = msg["args"]
+            if name in self.indices:
+                msg["value"] = self.indices[name]
+            elif self.sizes.get(name, size) != size:
+                self._resized[name] = self.sizes[name] / size
+                msg["value"] = jnp.arange(self.sizes[name])
+            elif msg["value"] is None:
+                msg["value"] = jnp.arange(size)
+            msg["args"] = (size, len(msg["value"]))
+        elif msg["type"] == "subsample" and self._resized:
+            msg["kwargs"]["event_dim"] = None  # The data already has the new size.
+        elif msg["type"] == "sample":
+            for frame in msg["cond_indep_stack"]:
+                if frame.name in self._resized:  # The plate took its new size for a subsample.
+                    msg["scale"] = msg["scale"] * self._resized[frame.name]
+
+
+def run(
+    call: Call,
+    choose: Callable[[Message], Any],
+    rng_key: jax.Array | None = None,
+    indices: Mapping[str, jax.Array] | None = None,
+    sizes: Mapping[str, int] | None = None,
+) -> Trace:
+    """Traces a call, with ``choose(site)`` as each site's value unless that is None."""
+    rng_key = jax.random.key(0) if rng_key is None else rng_key
+    with (
+        handlers.block(),  # From any handlers that the caller runs under.
+        handlers.trace() as trace,
+        handlers.substitute(substitute_fn=choose),
+        handlers.seed(rng_seed=rng_key),
+        select_rows(indices=indices, sizes=sizes),
+    ):
+        call()
+    return trace
+
+
+def is_factor(site: Message) -> bool:
+    """Whether a site comes from ``numpyro.factor``."""
+    fn = site.get("fn")
+    while hasattr(fn, "base_dist"):
+        fn = fn.base_dist
+    return isinstance(fn, Unit)
+
+
+def bijector(site: Message) -> Any:
+    """The map from unconstrained values to those of a sample or param site."""
+    if site["type"] == "param":
+        return biject_to(site["kwargs"].get("constraint", constraints.real))
+    return biject_to(site["fn"].support)
+
+
+def constraining(position: Position) -> Callable[[Message], Any]:
+    """Chooses for `run` the constrained values of ``position``."""
+
+    def choose(site: Message) -> Any:
+        if site["type"] in ("sample", "param") and site["name"] in position:
+            # Inside a scan this is the value of all the steps, which NumPyro then indexes.
+            return bijector(site)(position[site["name"]])
+        return None
+
+    return choose

@@ -1,0 +1,16 @@
+"""Type aliases."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import jax
+
+Model: TypeAlias = Callable[..., Any]
+Temper: TypeAlias = Literal["likelihood", "posterior"]
+
+#: Unconstrained values by site name.
+Position: TypeAlias = dict[str, Any]
+
+#: Row indices by the name of a subsampled plate, or by ``""`` for the model's arguments.
+#: None stands for all the data.
+Batch: TypeAlias = dict[str, jax.Array] | None

@@ -1,0 +1,1 @@
+"""Gauss-Newton curvature, and the Laplace approximation that is built on it."""

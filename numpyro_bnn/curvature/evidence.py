@@ -1,0 +1,166 @@
+"""Setting scale parameters by the evidence, with the other latent sites integrated out.
+
+The joint mode of a scale and the values under it is degenerate or far from the posterior's mass.
+With w the inner sites, H their curvature and s the scales, this minimises the Laplace marginal
+
+    F(s) = min_w U(w, s) + log det H(w, s) / 2,
+
+neglecting how H changes with the minimising w.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.types import Position
+from numpyro_bnn.curvature.local import Local
+from numpyro_bnn.curvature.matrices import with_rows
+from numpyro_bnn.curvature.mode import Search, flatten, unflatten
+from numpyro_bnn.curvature.precision import Precision, StructureName, positive_root, precision_at
+
+_DENSE_UP_TO = 2000  # Inner values. Above it H is taken as diagonal, which favours narrow priors.
+_EXACT_UP_TO = 96  # Scales. Above it only the diagonal of F's Hessian is estimated.
+_MAX_ROUNDS = 40
+_SETTLED = 0.1
+
+
+@dataclass(frozen=True)
+class Marginal:
+    """F to second order at its minimum. The scales are flattened in the order of their names.
+
+    Attributes:
+        point: The scales, and the inner sites' mode under them.
+        root: The Cholesky factor of F's Hessian, or the root of its diagonal.
+        coupling: The derivative of U's gradient in w with each scale, if it is known.
+        offset: How many standard deviations the scales still are from the minimum, in RMS.
+    """
+
+    point: Position
+    root: np.ndarray
+    coupling: np.ndarray | None
+    offset: float
+
+
+@compiled
+def _sensitivity(local: Local, scales: Position, probes: jax.Array, direction: Position) -> Any:
+    """F's gradient, then the derivatives along ``direction`` of it, of U's in w and of H probes."""
+
+    def parts(scales: Position) -> Any:
+        def objective(scales: Position, vector: jax.Array) -> Any:
+            moved = replace(local, point=local.point | scales)
+            products = jax.lax.map(jax.checkpoint(moved.product), probes)
+            half_trace = 0.5 * jnp.vdot(probes, products)  # Has the gradient of log det H / 2.
+            return local.target.energy(moved.at(vector)) + half_trace, products
+
+        (of_scales, of_inner), products = jax.grad(objective, (0, 1), has_aux=True)(
+            scales, local.vector
+        )
+        return of_scales, of_inner, products
+
+    with jax.default_matmul_precision("highest"):
+        (gradient, _, _), derivatives = jax.jvp(parts, (scales,), (direction,))
+    return gradient, *derivatives
+
+
+@dataclass(frozen=True)
+class _Expansion:
+    """F around one point."""
+
+    local: Local
+    scales: Position
+    precision: Precision
+
+    @property
+    def signs(self) -> np.ndarray:
+        """Rows e whose e e' sum to the identity, exactly or on average."""
+        size = self.local.layout.size
+        if size <= 32:
+            return np.eye(size)
+        count = 16 if size <= _DENSE_UP_TO else 4
+        return np.random.default_rng(0).choice([-1.0, 1.0], (count, size)) / np.sqrt(count)
+
+    def along(self, direction: np.ndarray) -> tuple[np.ndarray, ...]:
+        probes = self.precision.color(self.signs).astype(self.local.vector.dtype)
+        results = _sensitivity(self.local, self.scales, probes, unflatten(direction, self.scales))
+        gradient, second, coupling, products = jax.device_get(results)
+        return flatten(gradient), flatten(second), coupling, self.precision.whiten(products)
+
+    def gradient(self) -> np.ndarray:
+        return np.nan_to_num(self.along(0 * flatten(self.scales))[0])
+
+    def projected_hessian(
+        self, directions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The derivatives along each direction: of F's gradient at fixed w and H's inverse, of U's
+        gradient in w, and vectors whose inner products are what F's Hessian lacks of the first."""
+        _, second, coupling, products = map(
+            np.stack, zip(*map(self.along, directions), strict=True)
+        )
+        if self.precision.root.ndim == 1:
+            return second, coupling, np.sum(products * self.signs, axis=1) / np.sqrt(2)
+        changes = products.reshape(len(directions), -1) / np.sqrt(2)
+        return second, coupling, np.hstack([self.precision.whiten(coupling), changes])
+
+
+def maximize_evidence(
+    search: Search, rng_key: jax.Array, point: Position, names: tuple[str, ...]
+) -> Marginal:
+    """Minimises F over the named sites, from a point near a mode of the others."""
+    layout = search.target.layout.select(set(point) - set(names))
+    structure: StructureName = "dense" if layout.size <= _DENSE_UP_TO else "diag"
+    by_row = with_rows(search.target)
+    brief = replace(search, num_steps=max(search.num_steps // 10, 1), learning_rate=0.01)
+
+    def expand(point: Position, step: Any, turn: int) -> _Expansion:
+        scales = {name: point[name] for name in names}
+        point = point | unflatten(flatten(scales) + step, scales)
+        if not search.sees_all_rows:
+            point = brief.descend(jax.random.fold_in(rng_key, turn), point, names)[0]
+        point = search.polish(point, names, brief.num_steps // 2)
+        local = Local(by_row, point, layout)
+        return _Expansion(local, {n: point[n] for n in names}, precision_at(local, structure))
+
+    # Steps follow the gradient's sign alone: its size runs from 1 to the number of rows.
+    expansion = expand(point, 0.0, 0)
+    gradient = expansion.gradient()
+    lengths = np.full_like(gradient, 0.4)
+    for turn in range(1, _MAX_ROUNDS if search.sees_all_rows else _MAX_ROUNDS // 3):
+        expansion = expand(expansion.local.point, -lengths * np.sign(gradient), turn)
+        previous, gradient = gradient, expansion.gradient()
+        lengths = np.minimum(lengths * np.where(previous * gradient > 0, 1.2, 0.4), 1.0)
+        if np.all((lengths < _SETTLED) | (np.abs(gradient) < 0.02)):
+            break
+
+    root, coupling = _hessian_root(expansion)
+    marginal = Precision(root, 0.0, False)
+    for turn in range(_MAX_ROUNDS, _MAX_ROUNDS + 4):  # Newton's method, with that one Hessian.
+        if np.mean(marginal.whiten(gradient) ** 2) < 0.03**2:
+            break
+        step = np.clip(-marginal.color(marginal.whiten(gradient)), -0.3, 0.3)
+        trial = expand(expansion.local.point, step, turn)
+        if np.sum(marginal.whiten(trial_gradient := trial.gradient()) ** 2) > np.sum(
+            marginal.whiten(gradient) ** 2
+        ):
+            break
+        expansion, gradient = trial, trial_gradient
+    offset = float(np.sqrt(np.mean(marginal.whiten(gradient) ** 2)))
+    return Marginal(expansion.local.point, root, coupling, offset)
+
+
+def _hessian_root(expansion: _Expansion) -> tuple[np.ndarray, np.ndarray | None]:
+    size = len(flatten(expansion.scales))
+    floor = np.full(size, 0.1)  # An undetermined log scale gets a standard deviation of about 3.
+    if size <= _EXACT_UP_TO:
+        second, coupling, lacking = expansion.projected_hessian(np.eye(size))
+        hessian = (second + second.T) / 2 - lacking @ lacking.T
+        is_dense = expansion.precision.root.ndim == 2
+        return positive_root(hessian, floor)[0], coupling if is_dense else None
+    # For many scales, the curvature at fixed w, less the same share for all of them.
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (16, size))
+    second, _, lacking = expansion.projected_hessian(signs)
+    share = np.clip(1 - np.sum(lacking**2) / np.sum(signs * second), 0.01, 1.0)
+    return np.sqrt(np.maximum(share * np.mean(signs * second, axis=0), floor)), None

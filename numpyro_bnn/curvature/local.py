@@ -1,0 +1,83 @@
+"""A target's curvature at one point, as products with vectors.
+
+It has two parts. Observed sites give J'J, the Gauss-Newton matrix. The rest (priors, factors and
+Jacobians) gives its Hessian, except that a Laplace, Cauchy or Student-t prior gives the Fisher
+information of its location: its own Hessian is zero or negative over much of its range.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from numpyro_bnn.core.families import mask_of, unwrap
+from numpyro_bnn.core.layout import Layout
+from numpyro_bnn.core.target import Target
+from numpyro_bnn.core.types import Batch, Position
+from numpyro_bnn.curvature import fisher
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Local:
+    """The curvature of ``target`` at ``point`` in the sites of ``layout``, the others held."""
+
+    target: Target
+    point: Position
+    layout: Layout = field(metadata={"static": True})
+
+    @property
+    def vector(self) -> jax.Array:
+        """The point's part in the layout."""
+        return self.layout.ravel(self.point)
+
+    def at(self, vector: jax.Array) -> Position:
+        """The point with ``vector`` in place of that part."""
+        return self.point | self.layout.unravel(vector)
+
+    def residuals(self, vector: jax.Array, batch: Batch, rng_key: jax.Array) -> jax.Array:
+        """The function whose Jacobian at the point is J."""
+        target = self.target
+        terms, reference = target.terms(self.at(vector), batch), target.terms(self.point, batch)
+        num_draws = min(max(4096 // target.num_observations, 8), 1024)
+        parts = [
+            jnp.sqrt(target.power(name))
+            * fisher.whitened(
+                terms[name], reference[name], jax.random.fold_in(rng_key, i), num_draws
+            )
+            for i, name in enumerate(target.structure.names("observed"))
+        ]
+        return jnp.concatenate(parts or [jnp.zeros(0)])
+
+    def _rest(self, vector: jax.Array) -> jax.Array:
+        """An energy whose Hessian at the point is the rest of the curvature."""
+        target, total = self.target, jnp.zeros(())
+        reference = target.terms(self.point)
+        for name, term in target.terms(self.at(vector)).items():
+            if target.structure.by_name[name].kind == "observed":
+                continue
+            precision = fisher.location_precision(unwrap(reference[name].fn))
+            if precision is None:
+                total -= target.power(name) * term.total() + term.log_jacobian()
+                continue
+            mask = mask_of(term.fn)
+            squares = precision * (term.value - unwrap(term.fn).loc) ** 2
+            squares = squares if mask is None else squares * mask
+            squares = jnp.sum(squares, axis=tuple(range(-term.fn.event_dim, 0)))
+            total += 0.5 * target.power(name) * jnp.sum(term.weight * squares)
+        return total
+
+    def rest_product(self, direction: jax.Array) -> jax.Array:
+        """The rest of the curvature times a vector."""
+        return jax.jvp(jax.grad(self._rest), (self.vector,), (direction,))[1]
+
+    def product(self, direction: jax.Array) -> Any:
+        """The whole curvature times a vector."""
+
+        def residuals(vector: jax.Array) -> jax.Array:
+            return self.residuals(vector, None, jax.random.key(0))
+
+        _, jacobian = jax.linearize(residuals, self.vector)
+        (observed,) = jax.linear_transpose(jacobian, direction)(jacobian(direction))
+        return observed + self.rest_product(direction)

@@ -1,0 +1,111 @@
+"""Finding a mode: Adam first, then L-BFGS where all the data is affordable."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.optimize
+
+from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.descent import LEARNING_RATE, Descent, descent_init, descent_step
+from numpyro_bnn.core.loop import iterate
+from numpyro_bnn.core.target import Target
+from numpyro_bnn.core.types import Position
+
+_AFFORDABLE = 1e8  # Rows times values, up to which minibatches give way to all the data.
+
+
+def default_num_steps(target: Target) -> int:
+    """Adam's steps: 20 epochs, and at least 2,000."""
+    return int(np.clip(20 * target.batches_per_epoch, 2000, 50_000))
+
+
+def flatten(tree: Any) -> np.ndarray:
+    """A pytree's leaves as one float64 vector on the host."""
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)] or [[]]).astype(np.float64)
+
+
+def unflatten(vector: np.ndarray, like: Any) -> Any:
+    """The inverse of `flatten`."""
+    leaves, treedef = jax.tree.flatten(like)
+    parts = np.split(vector, np.cumsum([leaf.size for leaf in leaves])[:-1])
+    return treedef.unflatten(
+        [part.reshape(x.shape).astype(x.dtype) for part, x in zip(parts, leaves, strict=True)]
+    )
+
+
+@compiled
+def _energy_and_gradient(target: Target, point: Position, jacobian: bool) -> tuple[Any, Position]:
+    with jax.default_matmul_precision("highest"):
+        return jax.value_and_grad(lambda p: target.energy(p, jacobian=jacobian))(point)
+
+
+@dataclass(frozen=True)
+class Search:
+    """A search for a mode of ``target``. Its points hold every latent and ``param`` site.
+
+    Attributes:
+        jacobian: Whether the mode is that of the unconstrained coordinates.
+        num_steps: Adam's steps. L-BFGS takes up to a quarter as many.
+    """
+
+    target: Target
+    jacobian: bool
+    num_steps: int
+    learning_rate: float = LEARNING_RATE
+
+    @property
+    def sees_all_rows(self) -> bool:
+        """Whether a gradient on all the data is cheap enough to take many times."""
+        size = self.target.layout.size + len(flatten(self.target.params))
+        return not self.target.batching or size * self.target.num_observations <= _AFFORDABLE
+
+    def evaluate(self, point: Position) -> tuple[float, Position]:
+        """The energy and its gradient on all the data."""
+        energy, gradient = jax.device_get(_energy_and_gradient(self.target, point, self.jacobian))
+        return float(energy), gradient
+
+    def descend(
+        self, rng_key: jax.Array, point: Position, held: Collection[str], bar: Any = None
+    ) -> tuple[Position, np.ndarray]:
+        """Runs Adam on the sites that are not held. Returns the point and the energies."""
+        fixed = {name: point[name] for name in held}
+        descent = Descent(
+            self.target,
+            fixed,
+            self.target.step_scales(),
+            float(self.learning_rate),
+            float(self.num_steps),
+            self.jacobian,
+        )
+        state = descent_init(rng_key, {n: x for n, x in point.items() if n not in held})
+        state, history = iterate(descent_step, descent, state, self.num_steps, bar)
+        return fixed | state.position, history
+
+    def polish(self, point: Position, held: Collection[str], max_steps: int) -> Position:
+        """Runs L-BFGS on all the data, if that is affordable."""
+        if not self.sees_all_rows or max_steps < 1:
+            return point
+        free = jax.device_get({name: x for name, x in point.items() if name not in held})
+        scales = jax.device_get(self.target.step_scales())
+        units = flatten(jax.tree.map(np.full_like, free, {name: scales[name] for name in free}))
+        start, best = flatten(free), [np.inf, point]
+
+        def objective(step: np.ndarray) -> tuple[float, np.ndarray]:
+            moved = point | unflatten(start + units * step, free)
+            energy, gradient = self.evaluate(moved)
+            slope = units * flatten({name: gradient[name] for name in free})
+            if not (np.isfinite(energy) and np.isfinite(slope).all()):
+                return min(best[0], 1e30) + 1e3, np.zeros_like(slope)  # The line search backs off.
+            if energy <= best[0]:
+                best[:] = energy, moved
+            return energy, slope
+
+        options = {"maxiter": max_steps, "maxfun": 2 * max_steps + 10, "ftol": 0.0, "gtol": 1e-8}
+        with np.errstate(over="ignore"):
+            scipy.optimize.minimize(
+                objective, np.zeros_like(start), jac=True, method="L-BFGS-B", options=options
+            )
+        return best[1]

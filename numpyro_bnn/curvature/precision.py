@@ -1,0 +1,98 @@
+"""From a curvature to a precision that is positive definite."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import scipy.linalg
+
+from numpyro_bnn.core.sites import ModelError
+from numpyro_bnn.curvature import matrices
+from numpyro_bnn.curvature.local import Local
+
+StructureName = Literal["dense", "diag"]
+
+# A direction with no curvature gets a standard deviation of this many of its site's step scales.
+_FLAT_WIDTH = 100.0
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A precision L L' on the host.
+
+    Attributes:
+        root: L: lower triangular, or a vector for a diagonal.
+        effective_size: How many directions the data determines.
+        repaired: Whether negative or zero curvature had to be raised.
+    """
+
+    root: np.ndarray
+    effective_size: float
+    repaired: bool
+
+    def whiten(self, gradients: np.ndarray) -> np.ndarray:
+        """inv(L) times each vector on the last axis."""
+        if self.root.ndim == 1:
+            return gradients / self.root
+        return scipy.linalg.solve_triangular(
+            self.root, gradients.T, lower=True, check_finite=False
+        ).T
+
+    def color(self, noise: np.ndarray) -> np.ndarray:
+        """inv(L') times each vector on the last axis."""
+        if self.root.ndim == 1:
+            return noise / self.root
+        return scipy.linalg.solve_triangular(
+            self.root, noise.T, lower=True, trans="T", check_finite=False
+        ).T
+
+
+def precision_at(local: Local, structure: StructureName) -> Precision:
+    """The precision of the Laplace approximation at a point."""
+    observed, rest = (matrices.dense if structure == "dense" else matrices.diagonal)(local)
+    finite = np.isfinite(observed + rest)
+    if not finite.all():
+        name = next(n for n, part in local.layout.slices.items() if not finite[part].all())
+        raise ModelError(
+            f"The curvature of site {name!r} is not finite at the mode found. Standardise the "
+            "inputs, or use a sampler if the mode lies on the edge of the site's support."
+        )
+    floor = _floor(local)
+    if structure == "diag":
+        total = observed + np.maximum(rest, 0)
+        total = np.where(observed + rest > 0, observed + rest, np.where(total > 0, total, floor))
+        return Precision(
+            np.sqrt(total), float(np.sum(observed / total)), bool(np.any(observed + rest <= 0))
+        )
+    root, repaired = positive_root(observed + rest, floor)
+    # tr(inv(H) J'J), from a few probes when the matrix is large.
+    size = len(root)
+    signs = (
+        np.eye(size)
+        if size <= 64
+        else np.random.default_rng(0).choice([-1, 1], (32, size)) / 32**0.5
+    )
+    probes = Precision(root, 0.0, repaired).color(signs)
+    return Precision(root, float(np.sum(probes @ observed * probes)), repaired)
+
+
+def positive_root(matrix: np.ndarray, floor: np.ndarray) -> tuple[np.ndarray, bool]:
+    """A Cholesky factor, and whether the matrix had to be made positive definite for it.
+
+    Negative eigenvalues change sign, and the diagonal ``floor`` is added for those that are zero.
+    """
+    try:
+        return scipy.linalg.cholesky(matrix, lower=True, check_finite=False), False
+    except np.linalg.LinAlgError:
+        units = np.sqrt(np.abs(np.diag(matrix)) + floor)
+        values, vectors = np.linalg.eigh(matrix / np.outer(units, units))
+        mended = (vectors * (np.abs(values) + 1e-10)) @ vectors.T * np.outer(units, units)
+        return scipy.linalg.cholesky(mended + np.diag(floor), lower=True), True
+
+
+def _floor(local: Local) -> np.ndarray:
+    scales = local.target.step_scales()
+    floor = np.empty(local.layout.size)
+    for name, part in local.layout.slices.items():
+        floor[part] = (_FLAT_WIDTH * float(scales[name])) ** -2
+    return floor

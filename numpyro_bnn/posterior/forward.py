@@ -1,0 +1,145 @@
+"""Pushing many positions through a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+
+from numpyro_bnn.core import backend
+from numpyro_bnn.core.call import Call
+from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.families import from_outputs, has_outputs, to_outputs, unwrap
+from numpyro_bnn.core.layout import Layout
+from numpyro_bnn.core.options import check_memory
+from numpyro_bnn.core.sites import fresh_draw
+from numpyro_bnn.core.target import Target
+from numpyro_bnn.core.tracing import Message, Trace, constraining, run
+from numpyro_bnn.core.types import Position
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Forward:
+    """A model on some inputs, as a function of its latent values.
+
+    Attributes:
+        call: The model and the inputs.
+        params: The unconstrained ``param`` sites.
+        center: The flat position to linearise around, or None to run the model as it is.
+        layout: The latent sites that a flat position holds. Any other is drawn from its prior.
+        fresh: The sites that are drawn even where they are observed.
+        sizes: New sizes for plates.
+    """
+
+    call: Call
+    params: Position
+    center: jax.Array | None
+    layout: Layout = field(metadata=_STATIC)
+    fresh: tuple[str, ...] = field(default=(), metadata=_STATIC)
+    sizes: tuple[tuple[str, int], ...] = field(default=(), metadata=_STATIC)
+
+    def trace(self, vector: jax.Array, rng_key: jax.Array) -> Trace:
+        """Runs the model at one flat position."""
+        fitted = constraining(self.params | self.layout.unravel(vector))
+
+        def choose(site: Message) -> Any:
+            is_fresh = site["type"] == "sample" and site["name"] in self.fresh
+            return fresh_draw(site) if is_fresh else fitted(site)
+
+        return run(self.call, choose, rng_key, sizes=dict(self.sizes))
+
+    def distributions(
+        self, vectors: Any, rng_key: jax.Array, sites: tuple[str, ...]
+    ) -> dict[str, Any]:
+        """The unwrapped distribution of each site, its parameters stacked over the positions.
+
+        A deterministic site gives a ``Delta``. Use the results under ``jax.vmap``.
+        """
+        return _map(_distributions, self, vectors, rng_key, sites)
+
+    def values(self, vectors: Any, rng_key: jax.Array, sites: tuple[str, ...]) -> dict[str, Any]:
+        """The constrained value of each site, stacked over the positions."""
+        return _map(_values, self, vectors, rng_key, sites)
+
+
+def on_training_data(
+    target: Target, center: jax.Array | None = None, fresh: tuple[str, ...] = ()
+) -> Forward:
+    """The forward map of a target's own data."""
+    return Forward(target.call, target.params, center, target.layout, fresh)
+
+
+def _values(forward: Forward, vector: jax.Array, key: jax.Array, sites: tuple[str, ...]) -> Any:
+    trace = forward.trace(vector, key)
+    return {name: trace[name]["value"] for name in sites}
+
+
+def _base(site: Mapping[str, Any]) -> Any:
+    if site["type"] == "deterministic":
+        return dist.Delta(jnp.asarray(site["value"], float))
+    return unwrap(site["fn"])
+
+
+def _distributions(
+    forward: Forward, vector: jax.Array, key: jax.Array, sites: tuple[str, ...]
+) -> dict[str, Any]:
+    def bases(vector: jax.Array) -> dict[str, Any]:
+        trace = forward.trace(vector, key)
+        return {name: _base(trace[name]) for name in sites}
+
+    if forward.center is None:
+        return bases(vector)
+
+    def outputs(vector: jax.Array) -> Any:
+        found = bases(vector)
+        linear = {name: base for name, base in found.items() if _is_linearizable(base)}
+        return {name: _outputs(base) for name, base in linear.items()}, linear
+
+    at_center, change, linear = jax.jvp(
+        outputs, (forward.center,), (vector - forward.center,), has_aux=True
+    )
+    moved = jax.tree.map(jnp.add, at_center, change)
+    rebuilt = {name: _rebuild(base, moved[name]) for name, base in linear.items()}
+    return rebuilt if len(rebuilt) == len(sites) else bases(vector) | rebuilt
+
+
+def _is_linearizable(base: Any) -> bool:
+    return isinstance(base, dist.Delta) or (has_outputs(base) and not isinstance(base, dist.Unit))
+
+
+def _outputs(base: Any) -> Any:
+    return base.v if isinstance(base, dist.Delta) else to_outputs(base)
+
+
+def _rebuild(base: Any, outputs: Any) -> Any:
+    return dist.Delta(outputs) if isinstance(base, dist.Delta) else from_outputs(base, outputs)
+
+
+@compiled
+def _mapped(
+    fn: Any, forward: Forward, vectors: jax.Array, rng_key: jax.Array, sites: tuple[str, ...]
+) -> Any:
+    keys = jax.random.split(rng_key, len(vectors))
+    at_once = backend.draws_at_once()
+    results = jax.lax.map(
+        lambda pair: fn(forward, pair[0], pair[1], sites),
+        (vectors, keys),
+        batch_size=at_once if at_once > 1 else None,
+    )
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(results))
+    check_memory(
+        size,
+        f"{len(vectors):,} draws of {list(sites)[:4]}",
+        "Lower `num_samples`, or pass fewer rows at a time.",
+    )
+    return results
+
+
+def _map(fn: Any, forward: Forward, vectors: Any, rng_key: jax.Array, sites: Any) -> Any:
+    results = _mapped(fn, forward, vectors, rng_key, tuple(sites))
+    return {name: results[name] for name in sites}

@@ -1,0 +1,150 @@
+"""Putting new inputs in the place of a target's data."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_bnn.core import rows
+from numpyro_bnn.core.call import Arguments, Call, signature_of
+from numpyro_bnn.core.data_checks import check_data
+from numpyro_bnn.core.encoding import EncodedModel
+from numpyro_bnn.core.sites import ModelError, Site, Structure, inspect_arguments
+from numpyro_bnn.core.target import Target
+from numpyro_bnn.core.types import Model
+from numpyro_bnn.posterior.forward import Forward
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A fitted model on new inputs.
+
+    Attributes:
+        forward: Its forward map, which ignores any labels among the inputs.
+        structure: Its sites on these inputs.
+        doubtful: Inputs with non-finite entries that the model might pass over.
+    """
+
+    forward: Forward
+    structure: Structure
+    doubtful: dict[str, np.ndarray]
+
+
+def bind_inputs(
+    target: Target,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None,
+    center: jax.Array | None,
+) -> Inputs:
+    """Checks new inputs against a target. With no arguments, the target's own are used."""
+    observed = target.structure.names("observed")
+    # `obs_mask` splits site "y" in two, and the model may run without its mask when predicting.
+    stems = [name.removesuffix("_observed") for name in observed if name.endswith("_observed")]
+    fresh = (*observed, *stems, *(f"{stem}_unobserved" for stem in stems))
+    if not args and not kwargs:
+        forward = Forward(target.call, target.params, center, target.layout, observed)
+        return Inputs(forward, target.structure, {})
+
+    model = target.call.unpack()[0]
+    labels = tuple(site.source for site in target.structure.sites if site.source)
+    args, kwargs = _without_labels(model, args, dict(kwargs or {}), labels)
+    arguments = Arguments(model, args, kwargs, dict(target.columns))
+    sizes = _plate_sizes(target, arguments, labels)
+    inspection = inspect_arguments(arguments, sizes, fresh)
+    doubtful = check_data(inspection, ignored=labels)
+    _check_latents(target, inspection.call, inspection.structure, labels, fresh)
+    forward = Forward(
+        inspection.call, target.params, center, target.layout, fresh, tuple(sizes.items())
+    )
+    return Inputs(forward, inspection.structure, doubtful)
+
+
+def choose_site(structure: Structure, name: str | None) -> Site:
+    """The named site, or the one observed site."""
+    observed = [n for n in structure.names("observed") if not n.endswith("_unobserved")]
+    valid = [*observed, *structure.names("deterministic")]
+    if name is not None and f"{name}_observed" in observed:
+        name = f"{name}_observed"
+    if name is None and len(observed) == 1:
+        name = observed[0]
+    if name is None or name not in valid:
+        raise ValueError(
+            f"`site` must name the observed or deterministic site to predict, one of {valid}; "
+            f"got {name!r}."
+        )
+    return structure.by_name[name]
+
+
+def _without_labels(
+    model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], labels: tuple[str, ...]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Drops labels that would have to be encoded, and passes None for any that are required."""
+    if isinstance(model, EncodedModel):
+        return args[:1], {name: value for name, value in kwargs.items() if name != "y"}
+    signature = signature_of(model)
+    for i, parameter in enumerate(signature.parameters.values() if signature else ()):
+        required = parameter.default is inspect.Parameter.empty
+        if required and i >= len(args) and parameter.name in labels:
+            kwargs.setdefault(parameter.name, None)
+    return args, kwargs
+
+
+def _plate_sizes(target: Target, arguments: Arguments, labels: tuple[str, ...]) -> dict[str, int]:
+    """Makes plates follow the inputs, even if the model writes their size as a number."""
+    size = rows.count_rows(target.call, target.structure)
+    per_row = [n for n, x in target.call.data.items() if len(x) == size and n not in labels]
+    lengths = [len(arguments.data[name]) for name in per_row if name in arguments.data]
+    changed = [length for length in lengths if length != size]
+    if size is None or not changed:
+        return {}
+    return dict.fromkeys(rows.row_plates(target.structure, size), changed[0])
+
+
+def _check_latents(
+    target: Target,
+    call: Call,
+    structure: Structure,
+    labels: tuple[str, ...],
+    fresh: tuple[str, ...],
+) -> None:
+    """Refuses a site that the posterior does not cover on these inputs."""
+    fitted = target.structure.by_name
+    for site in structure.sites:
+        if site.kind not in ("latent", "param"):
+            continue
+        if site.name not in fitted:
+            raise ModelError(
+                f"On these arguments the model has a site {site.name!r} that was not fitted. "
+                "Call the model as it was called in the fit."
+            )
+        if site.shape != fitted[site.name].shape:
+            shapes = ", ".join(f"`{name}` {np.shape(x)}" for name, x in call.data.items())
+            raise ModelError(
+                f"Site {site.name!r} was fitted with shape {fitted[site.name].shape}, but these "
+                f"arguments ({shapes}) give it shape {site.shape}. Pass the features that the "
+                "model was fitted on. A site with a value for each row predicts only those rows."
+            )
+    local = [name for name in _local_latents(target) if name not in fresh]
+    old = target.call.data
+    inputs = {name: x for name, x in call.data.items() if name in old and name not in labels}
+    if local and not all(np.array_equal(x, old[n], equal_nan=True) for n, x in inputs.items()):
+        raise ModelError(
+            f"Site {local[0]!r} has a latent value for each training row, which says nothing of "
+            "other rows. To draw it from its prior, drop it from `Posterior.sample` and use "
+            "NumPyro's `Predictive`."
+        )
+
+
+def _local_latents(target: Target) -> list[str]:
+    size = rows.count_rows(target.call, target.structure)
+    suspects = [s for s in target.structure.sites if s.kind == "latent" and size in s.shape]
+    if size is None or not suspects:
+        return []
+    plates = rows.row_plates(target.structure, size)
+    arrays = tuple(n for n, x in target.call.arrays.items() if np.shape(x)[:1] == (size,))
+    batching = rows.Batching(((rows.ARGUMENTS, size, 1),), arrays, plates)
+    resized = rows.resized_latents(target.call, target.structure, batching) or []
+    return [s.name for s in suspects if s.name in resized or set(s.plates) & set(plates)]

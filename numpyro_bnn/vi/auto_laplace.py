@@ -1,0 +1,101 @@
+"""`AutoLaplace`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numpyro_bnn.core import descent
+from numpyro_bnn.core.hierarchy import prior_scale_sites
+from numpyro_bnn.core.options import check_positive
+from numpyro_bnn.core.target import Target
+from numpyro_bnn.core.types import Batch, Model, Temper
+from numpyro_bnn.curvature.laplace import Approximation, check_structure, choose_structure, laplace
+from numpyro_bnn.curvature.mode import Search, flatten
+from numpyro_bnn.curvature.precision import StructureName
+from numpyro_bnn.vi.base import Params, TargetGuide
+
+
+class AutoLaplace(TargetGuide):
+    """The Gauss-Newton Laplace approximation.
+
+    ``SVI`` runs Adam towards a mode. The first use of its params then refines the mode, sets scale
+    parameters by the evidence, and computes the curvature. ``Predictive`` pushes draws through the
+    nonlinear model, which suits a network badly: predict with `Posterior.from_svi` instead.
+
+    Args:
+        model: A NumPyro model.
+        structure: "dense" or "diag". By default dense, for up to 5,000 values.
+        batch_size: Rows in a minibatch. By default what the model's own plates ask for, or all.
+        learning_rate: Adam's, relative to each site's scale.
+        temperature: T.
+        temper: "likelihood" targets p(D|w)^(1/T) p(w); "posterior" (p(D|w) p(w))^(1/T).
+        likelihood: The likelihood sites, if not the observed ones.
+        prefix: Goes into the params' names, ``{site}_{prefix}_loc``.
+    """
+
+    kind = "laplace"
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        structure: StructureName | None = None,
+        batch_size: int | None = None,
+        learning_rate: float = descent.LEARNING_RATE,
+        temperature: Any = 1.0,
+        temper: Temper = "likelihood",
+        likelihood: str | Iterable[str] | None = None,
+        prefix: str = "auto",
+    ) -> None:
+        check_structure(structure)
+        check_positive("learning_rate", learning_rate)
+        super().__init__(model, batch_size, temperature, temper, likelihood, prefix)
+        self._structure, self._learning_rate = structure, learning_rate
+        self._last: tuple[Any, np.ndarray, Approximation] | None = None
+
+    def _initial(self, target: Target, rng_key: jax.Array) -> Params:
+        choose_structure(target, self._structure)
+        return self._named(target.init(rng_key), "loc")
+
+    def _point(self, params: Params) -> Params:
+        return self._site_params(params, "loc") | {n: params[n] for n in self._bound.params}
+
+    def _optimizer(self, num_steps: int) -> tuple[Any, Any, Any]:
+        def init(target: Target, params: Params) -> Any:
+            point, held = self._point(params), prior_scale_sites(target)
+            free = {name: value for name, value in point.items() if name not in held}
+            return free, {n: point[n] for n in held}, descent.adam_init(free), target.step_scales()
+
+        def update(handed: Params, state: Any) -> Any:
+            free, held, moments, scales = state
+            gradient = {name: g for name, g in self._point(handed).items() if name in free}
+            rate = self._learning_rate * descent.decay(moments.count, num_steps)
+            free, moments = descent.adam_update(free, gradient, moments, scales, rate)
+            return free, held, moments, scales
+
+        def get_params(state: Any) -> Params:
+            point, target = state[0] | state[1], self._bound
+            params = self._named({name: point[name] for name in target.layout.names}, "loc")
+            params[self._progress] = jnp.array([state[2].count, num_steps, 0], float)
+            return params | {name: point[name] for name in target.params}
+
+        return init, update, get_params
+
+    def _objective(
+        self, target: Target, params: Params, batch: Batch, rng_key: jax.Array
+    ) -> jax.Array:
+        return target.energy(self._point(params), batch)
+
+    def _approximate(self, target: Target, params: Params) -> Approximation:
+        point = target.params | self._site_params(params, "loc")
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(point)):
+            raise ValueError("AutoLaplace needs concrete params: close over them under `jax.jit`.")
+        values = flatten(point)
+        if not self._last or self._last[0] is not target.call or np.any(self._last[1] != values):
+            search = Search(target, True, max(int(params[self._progress][0]), 1))
+            structure = choose_structure(target, self._structure)
+            self._last = target.call, values, laplace(search, jax.random.key(0), point, structure)
+        return self._last[2]

@@ -1,0 +1,258 @@
+"""The bridge from a rule that fits a Gaussian to NumPyro's ``SVI``."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax.example_libraries.optimizers import Optimizer
+from numpyro.infer import ELBO
+from numpyro.infer.autoguide import AutoGuide
+from numpyro.primitives import apply_stack
+
+from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.noise import fast_key
+from numpyro_bnn.core.options import as_key, check_count
+from numpyro_bnn.core.target import Target
+from numpyro_bnn.core.tempering import as_names, check_tempering
+from numpyro_bnn.core.types import Batch, Model, Position, Temper
+from numpyro_bnn.curvature.laplace import Approximation
+
+Params = dict[str, Any]
+
+
+class TargetGuide(AutoGuide):
+    """A Gaussian guide that is fitted by its own optimiser and loss.
+
+    Attributes:
+        target: The target of the last ``SVI.init``, or None before the first.
+    """
+
+    kind: str
+
+    def __init__(
+        self,
+        model: Model,
+        batch_size: int | None,
+        temperature: Any,
+        temper: Temper,
+        likelihood: str | Iterable[str] | None,
+        prefix: str,
+    ) -> None:
+        check_tempering(temperature, temper)
+        check_count("batch_size", batch_size, optional=True)
+        super().__init__(model, prefix=prefix)
+        self._options = {"temperature": temperature, "temper": temper, "batch_size": batch_size}
+        self._options["likelihood"] = as_names(likelihood)
+        self._unbound: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+        self._param_names: tuple[str, ...] = ()
+        self.target: Target | None = None
+
+    # What a guide defines.
+
+    def _initial(self, target: Target, rng_key: jax.Array) -> Params:
+        """Its own params."""
+        raise NotImplementedError
+
+    def _optimizer(self, num_steps: int) -> tuple[Any, Any, Any]:
+        """``init(target, params)``, ``update(gradient, state)`` and ``get_params(state)``.
+
+        They see unconstrained params, and ``get_params`` adds the entry named `_progress`.
+        """
+        raise NotImplementedError
+
+    def _objective(
+        self, target: Target, params: Params, batch: Batch, rng_key: jax.Array
+    ) -> jax.Array:
+        """The loss, whose gradient is what the optimiser takes."""
+        raise NotImplementedError
+
+    def _approximate(self, target: Target, params: Params) -> Approximation:
+        """The Gaussian, from a target that holds the fitted ``param`` sites."""
+        raise NotImplementedError
+
+    # What they share.
+
+    @property
+    def _progress(self) -> str:
+        """A param that only this guide's optimiser makes: (steps taken, planned, skipped)."""
+        return f"{self.prefix}_{type(self).__name__}_progress"
+
+    def _site_params(self, params: Params, what: str) -> Position:
+        return {name: params[f"{name}_{self.prefix}_{what}"] for name in self._bound.layout.names}
+
+    def _named(self, values: Position, what: str) -> Params:
+        return {f"{name}_{self.prefix}_{what}": value for name, value in values.items()}
+
+    @property
+    def _bound(self) -> Target:
+        if self.target is None:
+            raise ValueError(f"This {type(self).__name__} has not been fitted: run `SVI` first.")
+        return self.target
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> Target:
+        target = Target.from_model(self.model, *args, model_kwargs=kwargs, **self._options)
+        target.require_latents(type(self).__name__)
+        self.target, self._unbound = target, None
+        return target
+
+    def _pairing_error(self, what: str) -> ValueError:
+        return ValueError(
+            f"{type(self).__name__} needs its own {what}: use "
+            "`SVI(model, guide, guide.optimizer(num_steps), guide.loss())`."
+        )
+
+    def optimizer(self, num_steps: int) -> Optimizer:
+        """The optimiser for ``SVI``, with schedules that end after ``num_steps``."""
+        check_count("num_steps", num_steps)
+        init, update, get_params = self._optimizer(num_steps)
+
+        def checked_init(params: Params) -> Any:
+            if self._unbound is not None:  # `SVI.init` was given fitted params to go on from.
+                self._bind(*self._unbound)
+            if self.target is None or not all(name in params for name in self._param_names):
+                raise self._pairing_error("`SVI`, in which it is the guide")
+            return init(self.target, params)
+
+        return Optimizer(checked_init, lambda _, grads, state: update(grads, state), get_params)
+
+    def loss(self) -> ELBO:
+        """The loss for ``SVI``."""
+        return _GuideLoss(self)
+
+    def approximate(
+        self, params: Params, *args: Any, model_kwargs: Mapping[str, Any] | None = None
+    ) -> Approximation:
+        """What `Posterior.from_svi` wraps. Arguments are needed only if they are new."""
+        with jax.core.eval_context():
+            target = self._bind(args, model_kwargs) if args or model_kwargs else self._bound
+            if self._progress not in params:
+                raise self._pairing_error("fitted params")
+            own = {name: params[name] for name in target.params if name in params}
+            return self._approximate(target.with_params(_unconstrained(target, own)), params)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        # Only fitted params have this one. Without it, the call is `SVI.init` or a foreign loss.
+        progress = _peek(self._progress)
+        _forbid_gradients(self._pairing_error("loss"), [_peek(n) for n in self._param_names])
+        if self.target is None or progress is None:
+            self._bind(args, kwargs)
+        else:
+            self._unbound = args, kwargs
+        target = self._bound
+        initial = self._initial(
+            target, jax.random.key(0) if progress is not None else numpyro.prng_key()
+        )
+        self._param_names = tuple(initial)
+        params = {name: numpyro.param(name, value) for name, value in initial.items()}
+        if progress is None:
+            values = target.constrain(self._site_params(params, "loc"))
+        else:
+            own = {name: value for name in target.params if (value := _peek(name)) is not None}
+            values = self._draw(self.approximate(params | own | {self._progress: progress}))
+        for name in target.layout.names:
+            event_dim = target.structure.by_name[name].event_dim
+            numpyro.sample(name, dist.Delta(values[name], event_dim=event_dim))
+        return {name: values[name] for name in target.layout.names}
+
+    def _draw(self, fitted: Approximation) -> dict[str, Any]:
+        """Draws from the Gaussian through sites whose log densities add up to the guide's."""
+        target, gaussian = fitted.target, fitted.gaussian
+        standard = dist.Normal().expand(gaussian.mean.shape).to_event(1)
+        noise = numpyro.sample(f"_{self.prefix}_noise", standard, infer={"is_auxiliary": True})
+        position = target.layout.unravel(gaussian.mean + gaussian.structure.color(noise))
+        volume = gaussian.structure.log_det() / 2 + target.log_density(position).log_jacobian
+        numpyro.factor(f"_{self.prefix}_volume", -volume)
+        return target.constrain(position)
+
+    def sample_posterior(
+        self,
+        rng_key: jax.Array,
+        params: Params,
+        *args: Any,
+        sample_shape: tuple[int, ...] = (),
+        **kwargs: Any,
+    ) -> dict[str, jax.Array]:
+        """Constrained draws of the latent and deterministic sites, on the data of the fit."""
+        fitted = self.approximate(params)
+        count = int(jnp.prod(jnp.array(sample_shape, int)))
+        values = _constrained(fitted.target, fitted.gaussian.sample(as_key(rng_key), count))
+        return {name: x.reshape(sample_shape + x.shape[1:]) for name, x in values.items()}
+
+    def median(self, params: Params) -> dict[str, jax.Array]:
+        """The sites' values at the Gaussian's mean."""
+        fitted = self.approximate(params)
+        return {n: x[0] for n, x in _constrained(fitted.target, fitted.gaussian.mean[None]).items()}
+
+
+class _GuideLoss(ELBO):
+    def __init__(self, guide: TargetGuide) -> None:
+        super().__init__()
+        self._guide = guide
+
+    def loss_with_mutable_state(
+        self,
+        rng_key: jax.Array,
+        param_map: Params,
+        model: Model,
+        guide: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        own = self._guide
+        if guide is not own:
+            raise own._pairing_error("`SVI`, in which it is the guide")
+        if model != own.model:
+            raise ValueError("`SVI` and the guide must be given the same model.")
+        if own._progress not in param_map:
+            raise own._pairing_error("optimiser")
+        target = own._bound.with_arguments(args, kwargs)
+        params = param_map | _unconstrained(target, {n: param_map[n] for n in target.params})
+        # `SVI` has no key that lasts the run, so the order of the epochs comes from a fixed one.
+        step = params[own._progress][0].astype(int)
+        batch = target.draw_batch(fast_key(jax.random.key(0)), step)
+        loss = own._objective(target, params, batch, fast_key(rng_key))
+        return {"loss": loss, "mutable_state": None}
+
+
+@compiled
+def _unconstrained(target: Target, values: Params) -> Position:
+    return target.unconstrain(values) if values else {}
+
+
+@compiled
+def _constrained(target: Target, vectors: jax.Array) -> dict[str, jax.Array]:
+    names = target.structure.names("latent", "deterministic")
+
+    def constrain(vector: jax.Array) -> dict[str, jax.Array]:
+        values = target.constrain(target.layout.unravel(vector))
+        return {name: values[name] for name in names}
+
+    return jax.lax.map(constrain, vectors)
+
+
+def _peek(name: str) -> Any:
+    """The value that handlers substitute for a param, or None. Only such a value is traced."""
+    message: dict[str, Any] = {"type": "param", "name": name, "value": None, "scale": None}
+
+    def forget() -> None:  # Runs if no handler gave a value. A trace skips a message with no name.
+        del message["name"]
+
+    message |= {"fn": forget, "args": (), "kwargs": {}, "cond_indep_stack": []}
+    return apply_stack(message)["value"]
+
+
+def _forbid_gradients(error: Exception, params: Any) -> None:
+    """Only another loss than the guide's own takes gradients through a call of the guide."""
+
+    @jax.custom_jvp
+    def identity(params: Any) -> Any:
+        return params
+
+    @identity.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        raise error
+
+    identity(params)
