@@ -1,5 +1,6 @@
 """Adam, with step sizes that follow each site's scale."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,6 @@ import jax.numpy as jnp
 import optax
 
 from numpyro_bnn.core.compiled import compiled
-from numpyro_bnn.core.noise import fast_key
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
 
@@ -26,57 +26,60 @@ def reach(value: jax.Array, scale: jax.Array) -> jax.Array:
     return jnp.maximum(scale, 0.5 * jnp.abs(value))
 
 
+@compiled
 def adam_init(position: Position) -> Any:
     """The state for `adam_update`."""
     return _ADAM.init(position)
 
 
 def adam_update(
-    position: Position, gradient: Position, moments: Any, scales: Position, rate: Any
+    position: Position,
+    gradient: Position,
+    moments: Any,
+    scales: Position,
+    rate: Any,
+    held: Collection[str] = (),
 ) -> tuple[Position, Any]:
-    """One step of Adam, of about ``rate`` times each value's `reach`."""
+    """One step of Adam, of about ``rate`` times each value's `reach`. ``held`` sites stay."""
     gradient = jax.tree.map(lambda g: jnp.clip(jnp.nan_to_num(g), -1e18, 1e18), gradient)
     direction, moments = _ADAM.update(gradient, moments)
     scales = {name: scales[name] for name in position}
     moved = jax.tree.map(lambda x, d, s: x - rate * reach(x, s) * d, position, direction, scales)
-    return moved, moments
+    return moved | {name: position[name] for name in held if name in position}, moments
 
 
 class Descent(NamedTuple):
     """A minimisation of a target's energy.
 
     Attributes:
-        held: Values of the sites that do not move.
+        held: The sites that do not move.
+        rng_key: Orders the minibatches.
         jacobian: Whether the energy is that of the unconstrained coordinates.
     """
 
     target: Target
-    held: Position
+    held: tuple[str, ...]
     scales: Position
-    learning_rate: Any
-    num_steps: Any
-    jacobian: bool
-
-
-class DescentState(NamedTuple):
-    position: Position
-    moments: Any
     rng_key: jax.Array
+    num_steps: Any
+    learning_rate: Any = LEARNING_RATE
+    jacobian: bool = True
 
 
-@compiled
-def descent_init(rng_key: jax.Array, position: Position) -> DescentState:
-    """The state from which `descent_step` starts."""
-    return DescentState(position, adam_init(position), fast_key(rng_key))
+def descent_step(descent: Descent, state: tuple[Position, Any]) -> tuple[Any, jax.Array]:
+    """One minibatch step from a position and Adam's moments. Its record is the energy before."""
+    (position, moments), target = state, descent.target
+    batch = target.draw_batch(descent.rng_key, moments.count)
+    energy, gradient = jax.value_and_grad(target.energy)(position, batch, jacobian=descent.jacobian)
+    rate = descent.learning_rate * decay(moments.count, descent.num_steps)
+    return adam_update(position, gradient, moments, descent.scales, rate, descent.held), energy
 
 
-def descent_step(descent: Descent, state: DescentState) -> tuple[DescentState, jax.Array]:
-    """One minibatch step. Its record is the energy before it."""
-    target, step = descent.target, state.moments.count
-    batch = target.draw_batch(state.rng_key, step)
-    energy, gradient = jax.value_and_grad(
-        lambda position: target.energy(descent.held | position, batch, jacobian=descent.jacobian)
-    )(state.position)
-    rate = descent.learning_rate * decay(step, descent.num_steps)
-    position, moments = adam_update(state.position, gradient, state.moments, descent.scales, rate)
-    return DescentState(position, moments, state.rng_key), energy
+def descend(
+    descent: Descent, position: Position, moments: Any, count: int
+) -> tuple[Position, Any, jax.Array]:
+    """``count`` steps inside a compiled function, undone if they end where the energy is NaN."""
+    (moved, moments), energies = jax.lax.scan(
+        lambda state, _: descent_step(descent, state), (position, moments), length=count
+    )
+    return optax.tree.where(jnp.isfinite(energies[-1]), moved, position), moments, energies[-1]

@@ -155,6 +155,10 @@ class Target:
         """As `minibatched`, but with all the data in each batch if the model allows no less."""
         with contextlib.suppress(ModelError):
             return self.minibatched(batch_size)
+        return self.with_all_rows()
+
+    def with_all_rows(self) -> "Target":
+        """The target whose every batch is all the data."""
         return replace(self, batching=None)
 
     def with_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> "Target":

@@ -9,8 +9,9 @@ import numpy as np
 import scipy.optimize
 
 from numpyro_bnn.core.compiled import compiled
-from numpyro_bnn.core.descent import LEARNING_RATE, Descent, descent_init, descent_step
+from numpyro_bnn.core.descent import LEARNING_RATE, Descent, adam_init, descent_step
 from numpyro_bnn.core.loop import iterate
+from numpyro_bnn.core.noise import fast_key
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
 
@@ -71,18 +72,11 @@ class Search:
         self, rng_key: jax.Array, point: Position, held: Collection[str], bar: Any = None
     ) -> tuple[Position, np.ndarray]:
         """Runs Adam on the sites that are not held. Returns the point and the energies."""
-        fixed = {name: point[name] for name in held}
-        descent = Descent(
-            self.target,
-            fixed,
-            self.target.step_scales(),
-            float(self.learning_rate),
-            float(self.num_steps),
-            self.jacobian,
-        )
-        state = descent_init(rng_key, {n: x for n, x in point.items() if n not in held})
-        state, history = iterate(descent_step, descent, state, self.num_steps, bar)
-        return fixed | state.position, history
+        scales, count = self.target.step_scales(), self.num_steps
+        rates = float(count), float(self.learning_rate)
+        descent = Descent(self.target, tuple(held), scales, fast_key(rng_key), *rates, self.jacobian)
+        (point, _), history = iterate(descent_step, descent, (point, adam_init(point)), count, bar)
+        return point, history
 
     def polish(self, point: Position, held: Collection[str], max_steps: int) -> Position:
         """Runs L-BFGS on all the data, if that is affordable."""

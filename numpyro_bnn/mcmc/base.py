@@ -1,6 +1,7 @@
 """The bridge from a `Sampler` to NumPyro's ``MCMC``."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -22,7 +23,8 @@ class TargetKernel(MCMCKernel):
     """A kernel that runs a `Sampler` on the target of its model.
 
     The state's ``z`` holds the model's ``param`` sites beside the latent ones. They are fitted
-    before the chain starts, and appear among the samples as constants.
+    before the chain starts, and appear among the samples as constants. A chain starts with a little
+    Adam, unless it is given ``init_params``.
 
     Attributes:
         target: The target of the last run, or None before the first.
@@ -72,7 +74,9 @@ class TargetKernel(MCMCKernel):
         target.require_latents(type(self).__name__)
         with jax.core.eval_context():  # Each chain gets here alone, and all must get the same.
             target, start = fit_params(target, jax.random.key(0))
-            self._sampler = self._build_sampler(target)
+        self._sampler = self._build_sampler(target)
+        if init_params:
+            self._sampler = replace(self._sampler, warm_start=False)  # type: ignore[type-var]
         self.target, self._num_warmup = target, num_warmup
 
         def split(rng_key: jax.Array, given: Position) -> tuple[jax.Array, Position]:

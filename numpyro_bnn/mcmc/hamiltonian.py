@@ -8,11 +8,14 @@ import jax
 import jax.numpy as jnp
 from numpyro.infer.hmc import hmc
 
+from numpyro_bnn.core.descent import Descent, adam_init, descend
+from numpyro_bnn.core.hierarchy import prior_scale_sites
 from numpyro_bnn.core.options import check_count, check_fraction, check_positive
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
 
 _DENSE_UP_TO = 32
+_ADAM_STEPS = 300
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Hamiltonian:
     dense_mass: bool | None = None
     max_tree_depth: int = 10
     trajectory_length: float = math.pi
+    warm_start: bool = True
 
     stats = (
         "diverging",
@@ -64,6 +68,11 @@ class Hamiltonian:
         return state, transition
 
     def init(self, target: Target, rng_key: jax.Array, z: Position, num_warmup: int) -> Any:
+        if self.warm_start and num_warmup:
+            # From far away a first trajectory gains enough speed to land deep in a funnel.
+            held, scales = prior_scale_sites(target), target.step_scales()
+            search = Descent(target, held, scales, rng_key, _ADAM_STEPS)
+            z = descend(search, z, adam_init(z), _ADAM_STEPS)[0]
         return self._build(target, rng_key, z, num_warmup)[0]
 
     def step(self, target: Target, state: Any, i: jax.Array, num_warmup: int) -> Any:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from numpyro_bnn.core.hierarchy import prior_scale_sites
 from numpyro_bnn.core.options import check_count
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Model, Temper
@@ -139,7 +138,7 @@ class SGLD(TargetKernel):
 
     def _build_sampler(self, target: Target) -> Sampler:
         count = self._steps_per_sample or default_steps_per_sample(target)
-        return replace(self._settings, steps_per_sample=count, held=prior_scale_sites(target))
+        return replace(self._settings, steps_per_sample=count)
 
     @property
     def default_fields(self) -> tuple[str, ...]:

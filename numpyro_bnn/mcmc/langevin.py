@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import optax
 
 from numpyro_bnn.core import descent, noise
+from numpyro_bnn.core.hierarchy import prior_scale_sites
 from numpyro_bnn.core.options import check_count, check_positive
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
@@ -70,7 +71,6 @@ class Langevin:
     """The `Sampler` under `SGLD`, which describes its options.
 
     Attributes:
-        held: Sites that Adam must not move.
         learns_params: Whether ``z`` holds the ``param`` sites too. Adam then moves them along the
             chain's gradients, which maximises the evidence (stochastic EM).
     """
@@ -80,7 +80,6 @@ class Langevin:
     precondition: bool = True
     max_excess_variance: float = 0.1
     warm_start: bool = True
-    held: tuple[str, ...] = ()
     learns_params: bool = False
 
     stats = ("diverging", "minibatch_energy", "step_size", "stiffness", "excess_variance")
@@ -144,19 +143,10 @@ class Langevin:
         return jax.vmap(target.draw_batch, (None, 0))(state.batch_key, steps)
 
     def _optimize(self, target: Target, state: SGLDState, num_steps: int) -> SGLDState:
-        def step(carry: tuple[Position, Any], batch: Any) -> tuple[Any, jax.Array]:
-            z, moments = carry
-            energy, gradient = jax.value_and_grad(target.energy)(z, batch)
-            rate = descent.LEARNING_RATE * descent.decay(moments.count, num_steps)
-            moved, moments = descent.adam_update(z, gradient, moments, state.scales, rate)
-            return (moved | {name: z[name] for name in self.held if name in z}, moments), energy
-
-        batches = self._batches(target, state)
-        (z, moments), energies = jax.lax.scan(
-            step, (state.z, state.moments), batches, self.steps_per_sample
-        )
-        z = optax.tree.where(jnp.isfinite(energies[-1]), z, state.z)
-        return state._replace(z=z, moments=moments, minibatch_energy=energies[-1])
+        held = prior_scale_sites(target)
+        search = descent.Descent(target, held, state.scales, state.batch_key, num_steps)
+        z, moments, energy = descent.descend(search, state.z, state.moments, self.steps_per_sample)
+        return state._replace(z=z, moments=moments, minibatch_energy=energy)
 
     def _tune(
         self, target: Target, state: SGLDState, rng_key: jax.Array, is_first: jax.Array

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 
-from numpyro_bnn.core.hierarchy import prior_scale_sites
 from numpyro_bnn.core.loop import iterate, progress
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
@@ -32,7 +31,7 @@ def fit_params(
     if not target.params:
         return target, None
     init_key, chain_key = jax.random.split(rng_key)
-    sampler = Langevin(_STEPS_EACH, held=prior_scale_sites(target), learns_params=True)
+    sampler = Langevin(_STEPS_EACH, learns_params=True)
     count = 1000 if target.layout.size <= 1000 else max(200, int(target.batches_per_epoch))
     state = init_chains(sampler, target, chain_key, target.params | target.init(init_key), count)
     with progress(count * _STEPS_EACH, "param sites", progress_bar) as bar:

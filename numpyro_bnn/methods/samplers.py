@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from numpyro_bnn.core import backend
-from numpyro_bnn.core.hierarchy import prior_scale_sites
 from numpyro_bnn.core.loop import iterate, progress
 from numpyro_bnn.core.options import check_count, check_memory
 from numpyro_bnn.core.target import Target
@@ -99,7 +98,7 @@ def sgld(
         warmup = total // 2 if num_warmup is None else num_warmup
         kept = num_samples or int(np.clip(2**26 // (size * num_chains), 10, 500))
         each = max((total - warmup) // kept, 1)
-        sampler = replace(settings, steps_per_sample=each, held=prior_scale_sites(target))
+        sampler = replace(settings, steps_per_sample=each)
         lengths = warmup // each, (total - warmup) // each
         return _run_chains(
             "sgld", sampler, target, rng_key, num_chains, lengths, progress_bar, each

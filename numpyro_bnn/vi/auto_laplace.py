@@ -65,21 +65,18 @@ class AutoLaplace(TargetGuide):
 
     def _optimizer(self, num_steps: int) -> tuple[Any, Any, Any]:
         def init(target: Target, params: Params) -> Any:
-            point, held = self._point(params), prior_scale_sites(target)
-            free = {name: value for name, value in point.items() if name not in held}
-            return free, {n: point[n] for n in held}, descent.adam_init(free), target.step_scales()
+            point = self._point(params)
+            return point, descent.adam_init(point), target.step_scales()
 
         def update(handed: Params, state: Any) -> Any:
-            free, held, moments, scales = state
-            gradient = {name: g for name, g in self._point(handed).items() if name in free}
+            (point, moments, scales), held = state, prior_scale_sites(self._bound)
             rate = self._learning_rate * descent.decay(moments.count, num_steps)
-            free, moments = descent.adam_update(free, gradient, moments, scales, rate)
-            return free, held, moments, scales
+            return *descent.adam_update(point, self._point(handed), moments, scales, rate, held), scales
 
         def get_params(state: Any) -> Params:
-            point, target = state[0] | state[1], self._bound
+            point, target = state[0], self._bound
             params = self._named({name: point[name] for name in target.layout.names}, "loc")
-            params[self._progress] = jnp.array([state[2].count, num_steps, 0], float)
+            params[self._progress] = jnp.array([state[1].count, num_steps, 0], float)
             return params | {name: point[name] for name in target.params}
 
         return init, update, get_params

@@ -139,10 +139,13 @@ class IVON:
         roughness = optax.tree.sum(surprise) + jnp.maximum(estimate.response, size)
         ok = jnp.isfinite(roughness)
         roughness = jnp.where(ok, roughness, state.roughness + size)
-        smooth = _BETA1 * state.roughness + (1 - _BETA1) * roughness
-        schedule = descent.decay(step, num_steps) * ok
-        rate = self.learning_rate * schedule / jnp.sqrt(jnp.maximum(smooth, 0.5 * roughness))
         rho = self._rho(step, num_steps)
+        # Once settled the rate must not follow single batches, or it would weigh rows unevenly.
+        is_early = step < 0.3 * num_steps
+        smooth = state.roughness + jnp.where(is_early, 0.1, rho) * (roughness - state.roughness)
+        bound = jnp.maximum(smooth, jnp.where(is_early, 0.5, 0.01) * roughness)
+        schedule = descent.decay(step, num_steps) * ok
+        rate = self.learning_rate * schedule / jnp.sqrt(bound)
 
         def learn(precision: jax.Array, excess: jax.Array) -> jax.Array:
             x = jnp.where(ok, jnp.clip(rho * excess, -1, 1), 0.0)
@@ -184,10 +187,10 @@ class IVON:
 
 
 def default_num_steps(target: Target) -> int:
-    """At least 30 epochs. A small model gets up to 1,000, to average minibatch noise away."""
+    """At least 30 epochs. A small model gets up to 4,000, to average minibatch noise away."""
     per_epoch, size = target.batches_per_epoch, target.layout.size
     step_cost = size * max(target.num_observations / per_epoch, 32)
-    affordable = min(1000 * per_epoch, 2e9 / step_cost, 200_000)
+    affordable = min(4000 * per_epoch, 2e9 / step_cost, 200_000)
     return int(max(4000, affordable, min(30 * per_epoch, 200_000)))
 
 

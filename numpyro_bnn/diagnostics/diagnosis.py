@@ -1,0 +1,51 @@
+"""`diagnose`."""
+
+import jax
+import numpy as np
+
+from numpyro_bnn.core.options import as_key
+from numpyro_bnn.diagnostics.chains import check_chains
+from numpyro_bnn.diagnostics.findings import Findings
+from numpyro_bnn.diagnostics.modes import check_laplace, check_point
+from numpyro_bnn.diagnostics.report import Report
+from numpyro_bnn.diagnostics.variational import check_variational
+from numpyro_bnn.posterior import Draws, Posterior
+
+_CHECKS = {
+    "mcmc": check_chains,
+    "variational": check_variational,
+    "laplace": check_laplace,
+    "point": check_point,
+}
+
+
+def diagnose(posterior: Posterior, rng_key: jax.Array) -> Report:
+    """Says whether a fit can be trusted, and what to try if not.
+
+    For chains it checks R-hat and the effective sample size of predictions, divergences and the
+    step size. For a variational or Laplace fit it checks that the optimum was reached; draws from
+    an approximation are independent whether it was or not, and so prove nothing.
+    """
+    if not isinstance(posterior, Posterior):
+        raise ValueError(
+            f"`posterior` must be a `Posterior`, got {type(posterior).__name__}. Wrap a stock "
+            "result with `Posterior.from_mcmc` or `Posterior.from_svi`."
+        )
+    rng_key, held, findings = as_key(rng_key), posterior.distribution, Findings()
+    numbers = [held.values if isinstance(held, Draws) else held, posterior.target.params]
+    if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(numbers)):
+        findings.flag(
+            "not_finite", "The posterior holds NaN.", "Take smaller steps, and standardise the inputs."
+        )
+    elif posterior.kind in _CHECKS:
+        _CHECKS[posterior.kind](posterior, rng_key, findings)
+    else:
+        findings.flag(
+            "unchecked",
+            f"There is no check of convergence for {posterior.method}.",
+            "Compare it with a sampler, or give the posterior a `kind`.",
+        )
+    if posterior.target.params and posterior.kind != "point":
+        names = list(posterior.target.params)
+        findings.notes.append(f"The `param` sites {names} are point estimates.")
+    return findings.report(repr(posterior))

@@ -1,0 +1,102 @@
+"""Checks of a MAP estimate and of a Laplace approximation."""
+
+import jax
+import numpy as np
+from scipy.special import logsumexp
+
+from numpyro_bnn.curvature.mode import Search
+from numpyro_bnn.diagnostics.findings import Findings
+from numpyro_bnn.diagnostics.pointwise import Pointwise, on_some_rows
+from numpyro_bnn.linalg import Diagonal, Gaussian
+from numpyro_bnn.posterior import Posterior
+
+_MAX_OFFSET = 0.3
+_MAX_GAP = 0.1
+_RUN_LONGER = "Raise `num_steps`, and standardise the inputs."
+
+
+def check_point(posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
+    """Tries to descend further from a point estimate."""
+    target = posterior.target
+    vector = np.asarray(posterior.sample_unconstrained(rng_key, 1)[0])
+    point = target.params | target.layout.unravel(vector)
+    held = posterior.details.get("evidence_sites", ())
+    search = Search(target.with_all_rows(), jacobian=False, num_steps=0)
+    fall = search.evaluate(point)[0] - search.evaluate(search.polish(point, held, 30))[0]
+    findings.stats["remaining_descent"] = fall
+    size = sum(np.size(leaf) for leaf in jax.tree.leaves(point))
+    # A posterior's own draws lie about half a nat above the mode for each value it determines.
+    if not fall <= max(0.1, 0.5 * _MAX_OFFSET**2 * min(size, target.num_observations)):
+        findings.flag(
+            "not_at_mode", f"A few more steps raise the log density by {fall:.3g}.", _RUN_LONGER
+        )
+    _check_evidence(posterior, findings)
+    findings.notes.append("A point estimate has no epistemic uncertainty.")
+
+
+def check_laplace(posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
+    """Adds what a Laplace approximation shows."""
+    details, held = posterior.details, posterior.distribution
+    findings.stats["mode_offset"] = offset = details.get("mode_offset", np.nan)
+    if not offset <= _MAX_OFFSET:
+        findings.flag(
+            "not_at_mode",
+            f"The Gaussian is centred about {offset:.2g} standard deviations from a mode.",
+            _RUN_LONGER,
+        )
+    if details.get("repaired"):
+        findings.flag(
+            "curvature_repaired",
+            "The curvature was zero or negative in some directions, whose variance is made up.",
+            "Give every site a proper prior, or use a sampler.",
+        )
+    _check_evidence(posterior, findings)
+    _check_linearization(posterior, rng_key, findings)
+    note = "A Gaussian at one mode knows nothing of skew or of other modes."
+    if isinstance(held, Gaussian) and isinstance(held.structure, Diagonal):
+        note += " A diagonal one ignores correlations, so its variances can be far off either way."
+    findings.notes.append(note)
+
+
+def _check_evidence(posterior: Posterior, findings: Findings) -> None:
+    if "evidence_offset" not in posterior.details:
+        return
+    sites = list(posterior.details["evidence_sites"])
+    findings.stats["evidence_offset"] = offset = posterior.details["evidence_offset"]
+    if not offset <= 1:
+        findings.flag(
+            "evidence_not_converged",
+            f"The sites {sites} are about {offset:.2g} standard deviations from the evidence's "
+            "maximum.",
+            "Raise `num_steps`, fix their values, or use a sampler.",
+        )
+
+
+def _check_linearization(posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
+    """Compares the training rows' log density under the linearised model and the real one."""
+    target = posterior.target
+    sites = [target.structure.by_name[name] for name in target.structure.names("observed")]
+    if plain := [site.name for site in sites if not site.linearizable]:
+        findings.notes.append(
+            f"The distributions of {plain} cannot be linearised, so `predict` passes draws "
+            "through the model itself."
+        )
+    if not target.likelihood:
+        return
+    draw_key, forward_key = jax.random.split(rng_key)
+    vectors = posterior.sample_unconstrained(draw_key, 100)
+
+    def log_density(center: jax.Array | None) -> float:
+        points = Pointwise(target, on_some_rows(target, center, 200), vectors, forward_key)
+        each = [logsumexp(x, axis=0)[points.kept[n]] for n, x in points.log_likelihood.items()]
+        return float(np.mean(np.concatenate([np.ravel(x) for x in each])))
+
+    findings.stats["linearization_gap"] = gap = log_density(posterior.center()) - log_density(None)
+    if not gap <= _MAX_GAP:
+        findings.flag(
+            "linearization_gap",
+            f"Draws passed through the nonlinear model lose {gap:.2g} nats a row against the "
+            "linearised one.",
+            "`predict` and `to_arviz` linearise, and are not affected. Do not pass "
+            "`Posterior.sample` to `Predictive`; for such draws use a sampler or IVON.",
+        )

@@ -1,0 +1,68 @@
+"""A posterior's fit to each of its training rows."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.families import mask_of, unwrap
+from numpyro_bnn.core.sites import Site
+from numpyro_bnn.core.target import Target
+from numpyro_bnn.posterior import mixture
+from numpyro_bnn.posterior.forward import Forward, on_training_data
+
+
+def on_some_rows(target: Target, center: jax.Array | None, count: int) -> Forward:
+    """The forward map of ``count`` evenly spaced rows, or of all if they cannot be split."""
+    forward = on_training_data(target, center)
+    if target.num_observations <= 8 * count:
+        return forward
+    batching = target.batching or target.try_minibatched(count).batching
+    if batching is None or not batching.arrays:
+        return forward
+    rows = np.linspace(0, batching.groups[0][1] - 1, count).astype(int)
+    sizes = tuple((plate, count) for plate in batching.plates)
+    return replace(forward, call=target.call.take(batching.arrays, rows), sizes=sizes)
+
+
+@compiled
+def _observations(forward: Forward, vector: jax.Array, names: tuple[str, ...]) -> dict[str, Any]:
+    trace, found = forward.trace(vector, jax.random.key(0)), {}
+    for name in names:
+        fn, value = trace[name]["fn"], trace[name]["value"]
+        shape = jnp.broadcast_shapes(jnp.shape(value), fn.shape())
+        mask = mask_of(fn)
+        mask = jnp.broadcast_to(True if mask is None else mask, shape[: len(shape) - unwrap(fn).event_dim])
+        found[name] = jnp.broadcast_to(value, shape), mask
+    return found
+
+
+class Pointwise:
+    """The likelihood sites of a forward map, at some positions.
+
+    Attributes:
+        values: Each site's observed value.
+        kept: Which of its points no mask hides.
+        log_likelihood: The untempered log density of each point, draws first. A point is one
+            element of the site's batch, or one row where an event spans the rows.
+        stacked: Its distributions.
+    """
+
+    def __init__(self, target: Target, forward: Forward, vectors: Any, rng_key: jax.Array) -> None:
+        names = target.likelihood
+        self.stacked = forward.distributions(vectors, rng_key, names)
+        observations = jax.device_get(_observations(forward, vectors[0], names))
+        self.values, self.kept, self.log_likelihood = {}, {}, {}
+        for name in names:
+            value, mask = observations[name]
+            each = np.asarray(mixture.log_probs(self.stacked[name], value))
+            axes = _axes_of_a_point(target.structure.by_name[name], value.ndim, mask.ndim)
+            self.values[name], self.kept[name] = value, mask.any(axis=axes)
+            self.log_likelihood[name] = np.where(mask, each, 0).sum(axis=tuple(a + 1 for a in axes))
+
+
+def _axes_of_a_point(site: Site, ndim: int, elementwise_ndim: int) -> tuple[int, ...]:
+    return tuple(range(max(ndim - site.event_dim, 1), elementwise_ndim))

@@ -1,0 +1,122 @@
+"""Checks that a variational fit has reached its optimum.
+
+Where the ELBO is stationary in a coordinate's location and scale, with s its standard deviation,
+e its standardised value and g the gradient of the energy,
+
+    E[s g] = 0   and   E[s g e - e^2] = 0.
+
+The first is about the distance to the best mean, in standard deviations. The second is about the
+ratio of the variance to the best one, less 1. Both are measured afresh, on the model itself.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.target import Target
+from numpyro_bnn.diagnostics.findings import Findings
+from numpyro_bnn.linalg import Diagonal, Gaussian
+from numpyro_bnn.posterior import Posterior
+
+_TOLERANCE = 0.25
+_GROUPS = 8
+
+
+@compiled
+def _group_means(
+    target: Target, groups: jax.Array, mean: Any, std: Any, rng_key: jax.Array, paired: bool
+) -> jax.Array:
+    """Both statistics, averaged in each group of draws: shape (groups, 2, size)."""
+    layout = target.layout
+    signs = jnp.array([1.0, -1.0] if paired else [1.0])
+
+    def add(total: jax.Array, inputs: Any) -> tuple[jax.Array, None]:
+        vector, key = inputs
+        batch = target.draw_batch(key)
+
+        def statistics(sign: jax.Array) -> jax.Array:
+            offset = sign * (vector - mean)
+            gradient = layout.ravel(jax.grad(target.energy)(layout.unravel(mean + offset), batch))
+            return jnp.stack([std * gradient, offset * gradient - (offset / std) ** 2])
+
+        return total + jax.vmap(statistics)(signs).mean(axis=0), None
+
+    def group_mean(inputs: Any) -> jax.Array:
+        return jax.lax.scan(add, jnp.zeros((2, layout.size)), inputs)[0] / groups.shape[1]
+
+    return jax.lax.map(group_mean, (groups, jax.random.split(rng_key, groups.shape[:2])))
+
+
+def _bias(means: np.ndarray) -> tuple[float, float]:
+    """The RMS over a site of the true value under noisy group means, and a lower bound on it."""
+    noise = means.var(axis=0, ddof=1) / len(means)
+    squared = np.mean(means.mean(axis=0) ** 2 - noise)
+    # Coordinates share their draws, so no more than 100 are taken as independent.
+    error = np.sqrt(2 * np.mean(noise**2) / min(len(noise), 100))
+    return float(np.sqrt(max(squared, 0))), float(np.sqrt(max(squared - 4 * error, 0)))
+
+
+def check_variational(posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
+    """Adds what a variational posterior shows."""
+    _check_run(posterior, findings)
+    target, held = posterior.target, posterior.distribution
+    size = target.layout.size
+    if size * target.num_observations <= 1e8:
+        target = target.with_all_rows()
+    count = 1000 if size <= 1000 else 128
+    if isinstance(held, Gaussian):
+        mean, std = held.mean, jnp.sqrt(held.variance())
+    else:
+        mean, std = held.pooled.mean(axis=0), held.pooled.std(axis=0)
+        count = min(count, len(held.pooled))
+    if count < 8 * _GROUPS:
+        findings.flag("unchecked", "There are too few draws to check.", "Raise `num_samples`.")
+        return
+    draw_key, batch_key = jax.random.split(rng_key)
+    vectors = posterior.sample_unconstrained(draw_key, count // _GROUPS * _GROUPS)
+    groups = vectors.reshape(_GROUPS, -1, size)
+    means = np.asarray(_group_means(target, groups, mean, std, batch_key, isinstance(held, Gaussian)))
+    if not np.isfinite(means).all():
+        findings.flag(
+            "not_finite",
+            "The model's gradient is not finite at some draws.",
+            "Constrain the sites that must stay in a range, or use a sampler.",
+        )
+        return
+
+    checks = [
+        ("mean_error", "mean_not_converged", "The means of site {!r} are about {:.2g} standard deviations from their optimum."),
+        ("variance_error", "variances_not_learned", "The variances of site {!r} were not learned: they miss the curvature by about {:.0%}."),
+    ]  # fmt: skip
+    for i, (stat, code, message) in enumerate(checks):
+        biases = {name: _bias(means[:, i, part]) for name, part in target.layout.slices.items()}
+        worst = max(biases, key=lambda name: biases[name][::-1])
+        findings.stats[stat] = biases[worst][0]
+        if biases[worst][1] > _TOLERANCE:
+            advice = "Run more steps or use larger batches, and leave IVON's `beta2` unset."
+            findings.flag(code, message.format(worst, biases[worst][0]), advice)
+    note = "This shows that the fit converged, not that its family holds the posterior."
+    if isinstance(held, Gaussian) and isinstance(held.structure, Diagonal):
+        note += " A diagonal Gaussian understates the variance of correlated values."
+    findings.notes.append(note)
+
+
+def _check_run(posterior: Posterior, findings: Findings) -> None:
+    if "progress" not in posterior.details:
+        return
+    taken, planned, skipped = map(int, posterior.details["progress"])
+    if taken < 0.95 * planned:
+        findings.flag(
+            "stopped_early",
+            f"The run took {taken} of the {planned} steps that its optimiser planned.",
+            "Give `guide.optimizer` and `svi.run` the same number of steps.",
+        )
+    if skipped > 0.01 * taken:
+        findings.flag(
+            "skipped_steps",
+            f"{skipped} of {taken} steps had a gradient that was not finite.",
+            "Constrain the sites that must stay in a range, or standardise the inputs.",
+        )

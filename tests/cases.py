@@ -1,0 +1,202 @@
+"""Plain NumPyro models whose posteriors are known without this library."""
+
+import functools
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.contrib.control_flow import scan
+from numpyro.infer import MCMC, NUTS
+
+import numpyro_bnn as bnn
+
+NOISE, PRIOR = 0.5, 2.0
+
+METHODS = {
+    "map": bnn.methods.map_estimate(),
+    "nuts": bnn.methods.nuts(),
+    "hmc": bnn.methods.hmc(),
+    "sgld": bnn.methods.sgld(),
+    "ivon": bnn.methods.ivon(),
+    "laplace": bnn.methods.laplace("dense"),
+    "laplace_diag": bnn.methods.laplace("diag"),
+}
+MEAN_FIELD = ("ivon", "laplace_diag")
+MINIBATCH = ("map", "sgld", "ivon", "laplace")
+
+
+def fit(model, *args, method, seed=0, **options):
+    method = METHODS[method] if isinstance(method, str) else method
+    return bnn.fit(model, jax.random.key(seed), *args, method=method, progress_bar=False, **options)
+
+
+def linear(x, y=None):
+    w = numpyro.sample("w", dist.Normal(0, PRIOR).expand([x.shape[1]]).to_event(1))
+    with numpyro.plate("data", len(x)):
+        numpyro.sample("y", dist.Normal(x @ w, NOISE), obs=y)
+
+
+def subsampled(x, y=None, size=None):
+    w = numpyro.sample("w", dist.Normal(0, PRIOR).expand([x.shape[1]]).to_event(1))
+    with numpyro.plate("data", size or len(x), subsample_size=min(100, size or len(x))) as rows:
+        numpyro.sample("y", dist.Normal(x[rows] @ w, NOISE), obs=None if y is None else y[rows])
+
+
+def network(x, y=None):
+    """One hidden layer of 50, written as NumPyro's own examples write it."""
+    w1 = numpyro.sample("w1", dist.Normal(jnp.zeros((x.shape[1], 50)), 1))
+    b1 = numpyro.sample("b1", dist.Normal(jnp.zeros(50), 1))
+    w2 = numpyro.sample("w2", dist.Normal(jnp.zeros(50), 1))
+    with numpyro.plate("data", len(x)):
+        numpyro.sample("y", dist.Normal(jnp.tanh(x @ w1 + b1) @ w2, 0.1), obs=y)
+
+
+def regression_data(n=60, seed=0, correlation=0.5, scales=(1.0, 3.0, 0.3)):
+    rng = np.random.default_rng(seed)
+    mixing = np.linalg.cholesky(correlation + (1 - correlation) * np.eye(len(scales)))
+    x = rng.normal(size=(n, len(scales))) @ mixing.T * scales
+    return x, x @ rng.normal(size=len(scales)) + NOISE * rng.normal(size=n)
+
+
+def linear_posterior(x, y, temperature=1.0, temper="likelihood"):
+    """The mean and the precision of `linear`'s weights."""
+    prior = np.eye(x.shape[1]) / PRIOR**2 / (temperature if temper == "posterior" else 1)
+    precision = x.T @ x / (NOISE**2 * temperature) + prior
+    return np.linalg.solve(precision, x.T @ y / (NOISE**2 * temperature)), precision
+
+
+def assert_gaussian(draws, mean, precision, method, mean_tol=0.15, sd_tol=0.15):
+    """Holds draws to a Gaussian, or to its mean-field optimum for a mean-field method."""
+    draws = np.asarray(draws, float).reshape(len(draws), -1)
+    sd = np.sqrt(np.diag(np.linalg.inv(precision)))
+    if method in MEAN_FIELD:
+        sd = np.diag(precision) ** -0.5
+    np.testing.assert_allclose((draws.mean(0) - mean) / sd, 0, atol=mean_tol)
+    expected = 0 if method == "map" else 1
+    np.testing.assert_allclose(draws.std(0) / sd, expected, atol=sd_tol)
+
+
+@dataclass
+class Case:
+    """A model, and a reference that stock NUTS samples: the same, unless it needs rewriting."""
+
+    model: object
+    args: tuple
+    reference: object = None
+    params: dict = field(default_factory=dict)
+    options: dict = field(default_factory=dict)
+
+
+def _constrained(x, counts, y):
+    w = numpyro.sample("w", dist.Normal(0, 1))
+    scale = numpyro.sample("scale", dist.HalfNormal(2))
+    share = numpyro.sample("share", dist.Dirichlet(jnp.ones(3)))
+    rate = numpyro.sample("rate", dist.Uniform(0, 10))
+    numpyro.deterministic("variance", scale**2)
+    with numpyro.plate("data", len(x)):
+        numpyro.sample("y", dist.Normal(w * x, scale), obs=y)
+        numpyro.sample("kind", dist.Categorical(share), obs=counts % 3)
+        numpyro.sample("counts", dist.Poisson(rate), obs=counts)
+
+
+def _hierarchical(group, y=None):
+    center = numpyro.sample("center", dist.Normal(0, 5))
+    spread = numpyro.sample("spread", dist.HalfNormal(3))
+    with numpyro.plate("groups", 12):
+        effect = numpyro.sample("effect", dist.Normal(center, spread))
+    with numpyro.plate("data", len(group)):
+        numpyro.sample("y", dist.Normal(effect[group], 1), obs=y)
+
+
+def _with_param(x, y=None):
+    offset = numpyro.param("offset", 0.0)
+    scale = numpyro.param("scale", 1.0, constraint=dist.constraints.positive)
+    w = numpyro.sample("w", dist.Normal(0, 1))
+    with numpyro.plate("data", len(x)):
+        numpyro.sample("y", dist.Normal(offset + w * x, scale), obs=y)
+
+
+def _best_params(x, y):
+    """Maximises the closed-form evidence of `_with_param`."""
+    import scipy.optimize
+    import scipy.stats
+
+    def loss(p):
+        cov = np.outer(x, x) + np.exp(2 * p[1]) * np.eye(len(x))
+        return -scipy.stats.multivariate_normal.logpdf(y, np.full(len(x), p[0]), cov)
+
+    offset, log_scale = scipy.optimize.minimize(loss, [0, 0]).x
+    return {"offset": offset, "scale": np.exp(log_scale)}
+
+
+def _masked(x, present, y=None):
+    w = numpyro.sample("w", dist.Normal(0, 1))
+    with numpyro.plate("data", len(x)), numpyro.handlers.mask(mask=present):
+        numpyro.sample("y", dist.Normal(w * x, NOISE), obs=y)
+
+
+def _factors(x, y=None):
+    w = numpyro.sample("w", dist.Normal(0, 1))
+    numpyro.factor("penalty", -100 * (w - 0.5) ** 2)
+    numpyro.factor("loss", -2 * jnp.sum((x - w * x) ** 2))
+    with numpyro.plate("data", len(x)):
+        numpyro.sample("y", dist.Normal(w * x, NOISE), obs=y)
+
+
+def _scanned(y):
+    slope = numpyro.sample("slope", dist.Normal(0, 1))
+
+    def step(previous, value):
+        state = numpyro.sample("state", dist.Normal(0.3 * previous, 1))
+        size = numpyro.sample("size", dist.LogNormal(0, 0.1))
+        numpyro.sample("y", dist.Normal(state + size + 0.05 * slope, NOISE), obs=value)
+        return state, None
+
+    scan(step, 0.0, y)
+
+
+def _two_sites(x, y, z):
+    w = numpyro.sample("w", dist.Normal(0, 1))
+    with numpyro.plate("data", len(x)):
+        numpyro.sample("y", dist.Bernoulli(logits=w * x), obs=y)
+    with numpyro.plate("survey", len(z)):
+        numpyro.sample("z", dist.Normal(w, 1), obs=z)
+
+
+def _cases():
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=80)
+    y = 0.8 * x + NOISE * rng.normal(size=80)
+    group = np.arange(96) % 12
+    effects = 1 + 2 * rng.normal(size=12)
+    present = rng.random(80) < 0.5
+    params = _best_params(x, 2 + y)
+    return {
+        "constrained": Case(_constrained, (x, rng.poisson(4, 80), y)),
+        "hierarchical": Case(_hierarchical, (group, effects[group] + rng.normal(size=96))),
+        "param": Case(
+            _with_param, (x, 2 + y), numpyro.handlers.substitute(_with_param, params), params
+        ),
+        "mask": Case(_masked, (x, present, np.where(present, y, np.nan))),
+        "factor": Case(_factors, (x, y)),
+        "scan": Case(_scanned, (rng.normal(size=6),)),
+        "two_sites": Case(_two_sites, (x, y > 0, rng.normal(1, 1, 7))),
+        "subsampled": Case(subsampled, regression_data(1000, correlation=0.0), linear),
+    }
+
+
+CASES = _cases()
+
+
+@functools.cache
+def reference_draws(name):
+    """Draws by NumPyro's own NUTS, which shares no code with this library."""
+    case = CASES[name]
+    mcmc = MCMC(
+        NUTS(case.reference or case.model), num_warmup=500, num_samples=8000, progress_bar=False
+    )
+    mcmc.run(jax.random.key(1), *map(jnp.asarray, case.args))
+    return jax.device_get(mcmc.get_samples())

@@ -1,0 +1,130 @@
+"""What every method promises, beyond the right posterior."""
+
+import gc
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from cases import (
+    METHODS,
+    MINIBATCH,
+    NOISE,
+    assert_gaussian,
+    fit,
+    linear,
+    linear_posterior,
+    regression_data,
+)
+from numpyro.infer import Predictive
+
+import numpyro_bnn as bnn
+
+every_method = pytest.mark.parametrize("method", METHODS)
+
+
+@every_method
+def test_same_key_same_result_with_or_without_a_progress_bar(method, key, capsys):
+    x, y = regression_data(8)
+    quiet = fit(linear, x, y, method=method).sample(key, 50)["w"]
+    assert capsys.readouterr().err == ""
+    loud = bnn.fit(linear, key, x, y, method=METHODS[method]).sample(key, 50)["w"]
+    assert "100%" in capsys.readouterr().err
+    np.testing.assert_array_equal(quiet, loud)
+
+
+@every_method
+def test_refits_and_temperatures_share_one_compile(method, key, compiles):
+    def cycle(seed, temperature):
+        x, y = regression_data(8, seed=seed)
+        posterior = fit(linear, x, y, method=method, seed=seed, temperature=temperature)
+        mean, precision = linear_posterior(x, y, temperature)
+        spread = np.sqrt(np.einsum("ni,ij,nj->n", x, np.linalg.inv(precision), x))
+        np.testing.assert_allclose((posterior.predict(key, x).mean - x @ mean) / spread, 0, atol=0.25)
+
+    cycle(0, 1.0)
+    gc.collect()
+    compiles.clear()
+    arrays = len(jax.live_arrays())
+    for seed in range(1, 51 if method in ("ivon", "laplace") else 4):
+        cycle(seed, 0.5 + seed % 3)
+    gc.collect()
+    assert compiles == []
+    assert len(jax.live_arrays()) <= arrays
+
+
+@every_method
+def test_predictions(method, key):
+    x, y = regression_data(8)
+    new = regression_data(8, seed=1)[0]
+    posterior = fit(linear, x, y, method=method)
+    prediction = posterior.predict(key, new)
+
+    draws = posterior.sample(key, 4000)
+    stock = Predictive(linear, draws)(key, new)["y"]
+    np.testing.assert_allclose(prediction.std, stock.std(0), rtol=0.1)
+    np.testing.assert_allclose(prediction.std**2 - prediction.epistemic_std**2, NOISE**2, rtol=1e-3)
+    np.testing.assert_allclose(prediction.epistemic_std, (draws["w"] @ new.T).std(0), 0.1, 1e-3)
+
+    with_labels = posterior.predict(key, new, np.full(8, np.nan))
+    np.testing.assert_array_equal(with_labels.mean, prediction.mean)
+    assert np.isfinite(with_labels.sample(key)).all()
+    np.testing.assert_allclose(posterior.predict(key, new[5:2:-1]).std, prediction.std[5:2:-1], 1e-4)
+
+
+def discrete(y):
+    with numpyro.plate("data", len(y)):
+        switch = numpyro.sample("switch", dist.Bernoulli(0.5))
+        numpyro.sample("y", dist.Normal(switch, 1), obs=y)
+
+
+def stateful(y):
+    numpyro.primitives.mutable("statistics", {"mean": 0.0})
+    numpyro.sample("y", dist.Normal(numpyro.sample("w", dist.Normal()), 1), obs=y)
+
+
+def per_row(y):
+    with numpyro.plate("data", len(y)):
+        effect = numpyro.sample("effect", dist.Normal())
+        numpyro.sample("y", dist.Normal(effect, 1), obs=y)
+
+
+def per_row_subsampled(y):
+    with numpyro.plate("data", len(y), subsample_size=4) as rows:
+        effect = numpyro.sample("effect", dist.Normal())
+        numpyro.sample("y", dist.Normal(effect, 1), obs=y[rows])
+
+
+@every_method
+@pytest.mark.parametrize(("model", "site"), [(discrete, "switch"), (stateful, "statistics")])
+def test_refuses_by_name_before_any_compile(method, model, site, key, compiles):
+    compiles.clear()
+    with pytest.raises(ValueError, match=site):
+        bnn.fit(model, key, np.zeros(10), method=METHODS[method])
+    assert compiles == []
+
+
+@pytest.mark.parametrize("method", MINIBATCH)
+@pytest.mark.parametrize(("model", "batch_size"), [(per_row, 4), (per_row_subsampled, None)])
+def test_minibatches_refuse_per_row_latents(method, model, batch_size, key, compiles):
+    compiles.clear()
+    with pytest.raises(ValueError, match="'effect' has a latent value for each row"):
+        bnn.fit(model, key, np.zeros(10), method=METHODS[method], batch_size=batch_size)
+    assert compiles == []
+
+
+def test_full_batch_methods_take_per_row_latents(key):
+    y = np.linspace(-2, 2, 10)
+    posterior = fit(per_row_subsampled, y, method="nuts")
+    assert_gaussian(posterior.sample(key, 2000)["effect"], y / 2, 2 * np.eye(10), "nuts")
+
+
+@pytest.mark.parametrize("method", ["sgld", "ivon", "laplace", "nuts"])
+def test_float64_is_respected(method, key):
+    x, y = regression_data(8)
+    with jax.enable_x64():
+        posterior = fit(linear, x, y, method=method, batch_size=4)
+        draws = posterior.sample(key, 4000)["w"]
+        assert draws.dtype == posterior.predict(key, x).mean.dtype == np.float64
+    assert_gaussian(draws, *linear_posterior(x, y), method)

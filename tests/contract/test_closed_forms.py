@@ -1,0 +1,102 @@
+"""Every method, with its defaults, against posteriors that are known exactly."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+import scipy.special
+from cases import (
+    METHODS,
+    MINIBATCH,
+    assert_gaussian,
+    fit,
+    linear,
+    linear_posterior,
+    regression_data,
+    subsampled,
+)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("temper", ["likelihood", "posterior"])
+def test_conjugate_regression_at_each_temperature(method, temper, key):
+    x, y = regression_data(n=8)  # So few rows that the prior, and so the kind of tempering, counts.
+    for temperature in (0.1, 0.2, 1, 4, 5):
+        posterior = fit(linear, x, y, method=method, temperature=temperature, temper=temper)
+        expected = linear_posterior(x, y, temperature, temper)
+        assert_gaussian(posterior.sample(key, 4000)["w"], *expected, method)
+
+
+def gamma_poisson(counts):
+    numpyro.sample("unit", dist.Normal(0, 1))
+    rate = numpyro.sample("rate", dist.Gamma(60, 30))
+    with numpyro.plate("data", len(counts)):
+        numpyro.sample("counts", dist.Poisson(rate), obs=counts)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("temper", ["likelihood", "posterior"])
+def test_positive_site_and_unit_gaussian_at_each_temperature(method, temper, key):
+    counts = np.array([5, 3, 7, 4, 6, 5, 2, 8])
+    for temperature in (0.1, 1, 4):
+        posterior = fit(gamma_poisson, counts, method=method, temperature=temperature, temper=temper)
+        draws = posterior.sample(key, 4000)
+        heat = temperature if temper == "posterior" else 1
+        shape = 59 / heat + counts.sum() / temperature + 1
+        rate = 30 / heat + len(counts) / temperature
+        assert_gaussian(draws["unit"], 0, np.array([[1 / heat]]), method)
+        if method == "map":
+            np.testing.assert_allclose(draws["rate"], (shape - 1) / rate, rtol=1e-3)
+        else:
+            mean, variance = scipy.special.digamma(shape) - np.log(rate), 1 / (shape - 0.5)
+            assert_gaussian(np.log(draws["rate"]), mean, np.array([[1 / variance]]), method)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_strong_correlation_and_unequal_scales(method, key):
+    x, y = regression_data(n=8, correlation=0.9, scales=(1.0, 30.0, 0.3))
+    mean, precision = linear_posterior(x, y)
+    draws = np.asarray(fit(linear, x, y, method=method).sample(key, 8000)["w"])
+    assert_gaussian(draws, mean, precision, method)
+    if method in ("nuts", "hmc", "sgld", "laplace"):
+        covariance = np.linalg.inv(precision)
+        sd = np.sqrt(np.diag(covariance))
+        np.testing.assert_allclose(np.corrcoef(draws.T), covariance / np.outer(sd, sd), atol=0.07)
+
+
+@pytest.mark.parametrize("method", MINIBATCH)
+@pytest.mark.parametrize(("rows", "batch_size"), [(100, 1), (100, 50), (10_000, 1), (10_000, 50)])
+def test_variance_follows_the_rows_and_not_the_batch(method, rows, batch_size, key):
+    x, y = regression_data(rows)
+    posterior = fit(linear, x, y, method=method, batch_size=batch_size)
+    # IVON's 200,000 single rows are only 20 epochs of the larger set, which leaves its mean noisy.
+    mean_tol = 0.6 if (method, rows, batch_size) == ("ivon", 10_000, 1) else 0.15
+    assert_gaussian(posterior.sample(key, 4000)["w"], *linear_posterior(x, y), method, mean_tol)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_subsampled_plate_gives_the_full_posterior_and_ordered_predictions(method, key):
+    x, y = regression_data(1000, correlation=0.0)
+    posterior = fit(subsampled, x, y, method=method)
+    mean, precision = linear_posterior(x, y)
+    assert_gaussian(posterior.sample(key, 4000)["w"], mean, precision, method)
+    np.testing.assert_allclose(posterior.predict(key, x).mean, x @ mean, atol=0.02)
+
+
+def far_away(x, y):
+    w = numpyro.sample("w", dist.Normal(0, 1e4).expand([2]).to_event(1))
+    with numpyro.plate("data", len(x)):
+        numpyro.sample("y", dist.Normal(w[0] + w[1] * x, 50.0), obs=y)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_unscaled_parameters(method, key):
+    rng = np.random.default_rng(0)
+    x = 300 * rng.normal(size=40)
+    y = 2000 + 0.05 * x + 50 * rng.normal(size=40)
+    design = np.stack([np.ones(40), x], axis=1)
+    precision = design.T @ design / 2500 + np.eye(2) / 1e8
+    mean = np.linalg.solve(precision, design.T @ y / 2500)
+    draws = fit(far_away, jnp.asarray(x), y, method=method).sample(key, 4000)["w"]
+    assert_gaussian(draws, mean, precision, method)
