@@ -1,0 +1,19 @@
+"""Plots of priors, predictions and fits.
+
+Each function draws on ``ax``, or on a new figure, and returns the matplotlib ``Axes``. Importing
+this module does not import matplotlib.
+"""
+
+from numpyro_bnn.plots._fits import reliability, training_trace
+from numpyro_bnn.plots._predictions import entropy_map, predictive_bands
+from numpyro_bnn.plots._priors import class_correlation, prior_draws, scale_sweep
+
+__all__ = [
+    "class_correlation",
+    "entropy_map",
+    "predictive_bands",
+    "prior_draws",
+    "reliability",
+    "scale_sweep",
+    "training_trace",
+]

@@ -1,0 +1,95 @@
+"""Plots that judge a fit."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from numpyro_bnn.core.options import check_count
+from numpyro_bnn.diagnostics import metrics
+from numpyro_bnn.plots._common import axes, require
+from numpyro_bnn.posterior import Posterior, Prediction
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def reliability(
+    prediction: Prediction, y: Any, *, num_bins: int = 15, ax: Axes | None = None
+) -> Axes:
+    """What a prediction claims against what held-out data shows. Below the line is overconfident.
+
+    For classes: accuracy against top probability, with each bin's 95% Wilson interval. For
+    numbers: the share of targets in a central interval against that interval's mass.
+
+    Args:
+        prediction: The prediction.
+        y: Held-out targets, in the user's units and labels.
+        num_bins: The number of bins of probability, or of interval masses.
+        ax: The axes to draw on.
+    """
+    metrics.check_prediction(prediction)
+    check_count("num_bins", num_bins)
+    if prediction.is_classification:
+        claimed, found, counts = metrics.confidence_bins(prediction, y, num_bins)
+        ax = axes(ax)
+        ax.vlines(claimed, *_wilson(found, counts), color="C0", alpha=0.35, label="95% interval")
+        label = f"ECE {metrics.ece(prediction, y, num_bins=num_bins):.3f}"
+        ax.set(xlabel="top probability", ylabel="accuracy")
+    else:
+        claimed = (np.arange(num_bins) + 0.5) / num_bins
+        found, label = metrics.coverages(prediction, y, claimed), "prediction"
+        ax = axes(ax)
+        ax.set(xlabel="nominal coverage", ylabel="observed coverage")
+    ax.plot(claimed, found, color="C0", marker="o", markersize=4, label=label)
+    ax.plot([0, 1], [0, 1], color="0.5", linestyle="--", zorder=0, label="calibrated")
+    ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), aspect="equal")
+    ax.legend()
+    return ax
+
+
+def training_trace(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
+    """`Posterior.history`: an optimiser's loss by step, or each chain's energy by draw.
+
+    A long loss also gets a running mean. If the first steps would flatten the rest, they are left
+    above the top of the axes.
+    """
+    require("posterior", posterior, Posterior, "fit")
+    if posterior.history is None or not np.size(posterior.history):
+        raise ValueError(
+            "`posterior` has no history. Pass `Posterior.from_svi` what `svi.run` returned, or run "
+            "`MCMC` with `extra_fields=('potential_energy',)`."
+        )
+    history, ax = np.asarray(posterior.history, float), axes(ax)
+    history = np.where(np.isfinite(history), history, np.nan)
+    ax.set_title(posterior.method)
+    if history.ndim > 1:
+        for i, chain in enumerate(history):
+            ax.plot(chain, linewidth=0.8, alpha=0.8, label=f"chain {i}")
+        if 1 < len(history) <= 10:
+            ax.legend(ncols=min(len(history), 4), fontsize="small")
+        ax.set(xlabel="draw", ylabel="energy")
+        return ax
+
+    window = len(history) // 50
+    ax.plot(history, color="C0", linewidth=0.8, alpha=0.35 if window > 1 else 1, label="loss")
+    if window > 1:
+        mean = np.convolve(history, np.ones(window) / window, mode="valid")
+        steps = np.arange(len(mean)) + (window - 1) / 2
+        ax.plot(steps, mean, color="C0", label=f"mean of {window} steps")
+        ax.legend(loc="upper right")
+    later = history[len(history) // 8 :]
+    if np.isfinite(later).any():
+        low, high = np.nanmin(history), np.nanmax(later)
+        if 0 < 5 * (high - low) < np.nanmax(history) - low:
+            ax.set_ylim(low - 0.1 * (high - low), high + (high - low))
+    ax.set(xlabel="step", ylabel="loss")
+    return ax
+
+
+def _wilson(share: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The 95% Wilson interval of a binomial proportion."""
+    pull = 1.96**2 / counts
+    half = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    return (share + pull / 2 - half) / (1 + pull), (share + pull / 2 + half) / (1 + pull)
