@@ -1,13 +1,14 @@
 """Bayesian deep learning for NumPyro."""
 
-from numpyro_bnn import diagnostics, handlers, mcmc, methods, models, nn, vi
+from numpyro_bnn import diagnostics, handlers, linalg, mcmc, methods, models, nn, plots, vi
 from numpyro_bnn.core.target import Target
-from numpyro_bnn.diagnostics import diagnose, to_arviz
+from numpyro_bnn.diagnostics import diagnose, prior_check, to_arviz
 from numpyro_bnn.linalg import Gaussian
 from numpyro_bnn.methods.fitting import fit
-from numpyro_bnn.posterior import Posterior, Prediction
+from numpyro_bnn.posterior import Draws, Posterior, Prediction
 
 __all__ = [
+    "Draws",
     "Gaussian",
     "Posterior",
     "Prediction",
@@ -16,10 +17,13 @@ __all__ = [
     "diagnostics",
     "fit",
     "handlers",
+    "linalg",
     "mcmc",
     "methods",
     "models",
     "nn",
+    "plots",
+    "prior_check",
     "to_arviz",
     "vi",
 ]

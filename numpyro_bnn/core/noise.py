@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from numpyro_bnn.core.layout import layout_of
 from numpyro_bnn.core.types import Position
@@ -13,19 +14,38 @@ from numpyro_bnn.core.types import Position
 _OWN_DRAW = 4096
 
 
-def fast_key(rng_key: jax.Array) -> jax.Array:
-    """Derives a key of the Philox generator."""
-    return jax.random.wrap_key_data(jax.random.bits(rng_key, (2,), jnp.uint32), impl="philox4x32")
+def _scramble(word: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser: a bijection in which each bit affects every other."""
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
+
+
+def subkey(rng_key: jax.Array, index: Any = 0) -> jax.Array:
+    """Key number ``index`` of the Philox generator, derived from a key of any generator.
+
+    Philox gives independent streams for any distinct keys, so a light hash will do. Each
+    ``jax.random.split`` in a program would add a fifth of a second to its compile.
+    """
+    words = jax.random.key_data(rng_key)
+    index = jnp.asarray(index).astype(jnp.uint32)
+    high = _scramble(words[0] + np.uint32(0x9E3779B9)) ^ _scramble(index + np.uint32(1))
+    low = words[-1] ^ _scramble(high)
+    return jax.random.wrap_key_data(jnp.stack([high + _scramble(low), low]), impl="philox4x32")
+
+
+def subkeys(rng_key: jax.Array, count: int) -> jax.Array:
+    """The first ``count`` keys of `subkey`."""
+    return jax.vmap(subkey, (None, 0))(rng_key, jnp.arange(count))
 
 
 def normal_like(rng_key: jax.Array, position: Position, batch_shape: tuple[int, ...] = ()) -> Any:
     """Standard normal noise for each site."""
     small = layout_of({name: x for name, x in position.items() if x.size < _OWN_DRAW})
     large = sorted(set(position) - set(small.names))
-    keys = jax.random.split(rng_key, len(large) + 1) if large else [rng_key]
-    noise = small.unravel(jax.random.normal(keys[-1], (*batch_shape, small.size)))
+    noise = small.unravel(jax.random.normal(rng_key, (*batch_shape, small.size)))
     for i, name in enumerate(large):
-        noise[name] = jax.random.normal(keys[i], batch_shape + position[name].shape)
+        noise[name] = jax.random.normal(subkey(rng_key, i), batch_shape + position[name].shape)
     return noise
 
 

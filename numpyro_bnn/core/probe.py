@@ -76,7 +76,8 @@ def settle_start(target: "Target", doubtful: dict[str, np.ndarray]) -> "Target":
         if not np.allclose(log_prob, again[name][0], rtol=1e-5, atol=1e-6):
             raise ModelError(
                 f"The density of site {name!r} is random even when every latent site is fixed, as "
-                "with dropout, a blocked site, or subsampling inside `scan`. Turn that off."
+                "with dropout, a blocked site, subsampling inside `scan`, or `scope` around it. "
+                "Take that out of the model."
             )
     return target
 

@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from numpyro_bnn.core.call import Call
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.density import Term, terms_of
-from numpyro_bnn.core.noise import fast_key
+from numpyro_bnn.core.noise import subkey
 from numpyro_bnn.core.sites import ModelError, Structure, inspect_call
 from numpyro_bnn.core.tracing import constraining, run
 from numpyro_bnn.core.types import Batch, Position
@@ -46,9 +46,8 @@ class Batching:
 
     def draw(self, rng_key: jax.Array, step: Any = None) -> Batch:
         """A fresh batch, or the one for ``step`` in a run that keeps one key."""
-        keys = jax.random.split(rng_key, len(self.groups)) if self.groups[1:] else [rng_key]
         return {
-            name: draw_rows(keys[i], size, batch_size, step)
+            name: draw_rows(subkey(rng_key, i), size, batch_size, step)
             for i, (name, size, batch_size) in enumerate(self.groups)
         }
 
@@ -93,9 +92,11 @@ def draw_rows(rng_key: jax.Array, size: int, batch_size: int, step: Any = None) 
     widths, turn = np.diff(edges), 0
     if step is not None:
         epoch, turn = jnp.divmod(step, round(size / batch_size))
-        rng_key = jax.random.fold_in(rng_key, epoch)
+        rng_key = subkey(rng_key, epoch)
         turn *= _stride(widths.min(), widths.max())
-    draws = jax.random.randint(rng_key, (batch_size + 1,), 0, np.append(widths, size))
+    # A remainder of 32 bits is uniform to within size / 2^32, and far cheaper than `randint`.
+    bits = jax.random.bits(rng_key, (batch_size + 1,), jnp.uint32)
+    draws = (bits % np.append(widths, size).astype(np.uint32)).astype(jnp.int32)
     return (edges[:-1] + (draws[:-1] + turn) % widths + draws[-1]) % size
 
 
@@ -223,18 +224,18 @@ def _trial_totals(
     call: Call, batching: Batching, position: Position, shrink: float
 ) -> dict[str, jax.Array]:
     """Each site's log density on two small batches and on their shuffled union, for each trial."""
-    row_key, noise_key = jax.random.split(fast_key(jax.random.key(0)))
-    rows = jax.random.randint(row_key, (_TRIALS, 2 * _TRIAL_ROWS), 0, batching.groups[0][1])
+    rng = np.random.default_rng(0)
+    rows = rng.integers(batching.groups[0][1], size=(_TRIALS, 2 * _TRIAL_ROWS))
     flat, unravel = ravel_pytree(position)
-    position = unravel(shrink * (flat + 0.01 * jax.random.normal(noise_key, flat.shape)))
+    position = unravel(shrink * (flat + 0.01 * jnp.sin(1.0 + jnp.arange(len(flat)))))  # No zeros.
 
-    def totals(rows: jax.Array) -> dict[str, jax.Array]:
+    def totals(rows: Any) -> dict[str, jax.Array]:
         terms = batching.terms(call, position, {ARGUMENTS: rows})
         return {name: term.total() for name, term in terms.items()}
 
     with jax.default_matmul_precision("highest"):
         halves = jax.vmap(totals)(rows.reshape(2 * _TRIALS, _TRIAL_ROWS))
-        unions = jax.vmap(totals)(rows[:, np.random.default_rng(0).permutation(2 * _TRIAL_ROWS)])
+        unions = jax.vmap(totals)(rows[:, rng.permutation(2 * _TRIAL_ROWS)])
     return jax.tree.map(lambda h, u: jnp.vstack([h.reshape(_TRIALS, 2).T, u]), halves, unions)
 
 

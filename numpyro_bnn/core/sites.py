@@ -116,7 +116,7 @@ def inspect_call(
                 chosen.add(site["name"])
                 if site["type"] == "sample":
                     _require_continuous(site)
-                    return starting_value(site)
+                    return starting_value(site, rng_key)
             return None
 
         trace = run(call, choose, rng_key, sizes=sizes)

@@ -1,14 +1,16 @@
 """Starting values that suit a network, for any model."""
 
 import math
+import zlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpyro
+import numpy as np
 import numpyro.distributions as dist
 
 from numpyro_bnn.core.families import is_real, unwrap
+from numpyro_bnn.core.noise import subkey
 from numpyro_bnn.core.tracing import Message, bijector
 
 
@@ -53,18 +55,19 @@ def prior_scale(fn: Any) -> jax.Array:
     return jnp.where(width > 0, width, jnp.inf)
 
 
-def starting_value(site: Message, dispersion: Any = 1.0, shift: Any = 0.0) -> Any:
-    """A constrained starting value for a latent site, under a ``seed`` handler.
+def starting_value(site: Message, rng_key: jax.Array, dispersion: Any = 1.0, shift: Any = 0.0) -> Any:
+    """A constrained starting value for a latent site.
 
     A site may carry its own as ``infer={"init": value or function of a key}``. Any other starts
     near the middle of its prior, but no wider than a layer of its shape should.
 
     Args:
         site: The site's message.
+        rng_key: One key for all the sites.
         dispersion: Multiplies the random part.
         shift: Is added in unconstrained space.
     """
-    rng_key, transform = numpyro.prng_key(), bijector(site)
+    rng_key, transform = subkey(rng_key, np.uint32(zlib.crc32(site["name"].encode()))), bijector(site)
     shape = site["kwargs"]["sample_shape"] + site["fn"].shape()
     hint = site["infer"].get("init")
     if hint is not None:

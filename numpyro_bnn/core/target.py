@@ -16,7 +16,6 @@ from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.data_checks import check_data
 from numpyro_bnn.core.density import LogDensity, Term, terms_of
 from numpyro_bnn.core.layout import Layout
-from numpyro_bnn.core.noise import fast_key
 from numpyro_bnn.core.options import check_count
 from numpyro_bnn.core.probe import settle_start
 from numpyro_bnn.core.sites import ModelError, Structure, inspect_arguments
@@ -87,37 +86,34 @@ class Target:
         )
         check_tempering(temperature, temper)
         check_count("batch_size", batch_size, optional=True)
-        arguments = Arguments(model, args, model_kwargs)
-        inspection = inspect_arguments(arguments)
-        structure = inspection.structure
-        doubtful = check_data(inspection)
-        if not structure.names("latent", "param"):
-            raise ModelError("The model has no latent site and no `param` site: nothing to fit.")
-        target = cls(
-            call=inspection.call,
-            temperature=jnp.asarray(temperature, float)
-            if isinstance(temperature, jax.Array)
-            else np.asarray(temperature, jnp.result_type(float)),
-            params={},
-            dispersion=np.float32(1),
-            shifts=dict.fromkeys(structure.names("latent"), np.float32(0)),
-            structure=structure,
-            temper=temper,
-            likelihood=likelihood_sites(structure, likelihood, temperature, temper),
-            batching=None,
-            columns=tuple(arguments.columns.items()),
-        )
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(target.call)):
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, model_kwargs))):
             raise ValueError(
                 "The data is being traced by `jax.jit` or `jax.vmap`, so it cannot be checked. "
                 "Call this outside them: fits of data of one shape share their compiled code."
             )
-        concrete = replace(target, temperature=np.ones((), jnp.result_type(float)))
         # NumPyro starts parallel chains inside `pmap`; the checks need real numbers even there.
         with jax.core.eval_context():
-            concrete = concrete if full_batch else concrete.minibatched(batch_size)
-            concrete = settle_start(concrete.with_initial_params(jax.random.key(0)), doubtful)
-        return replace(concrete, temperature=target.temperature)
+            arguments = Arguments(model, args, model_kwargs)
+            inspection = inspect_arguments(arguments)
+            structure, doubtful = inspection.structure, check_data(inspection)
+            if not structure.names("latent", "param"):
+                raise ModelError("The model has no latent site and no `param` site to fit.")
+            target = cls(
+                call=inspection.call,
+                temperature=np.ones((), jnp.result_type(float)),
+                params={},
+                dispersion=np.float32(1),
+                shifts=dict.fromkeys(structure.names("latent"), np.float32(0)),
+                structure=structure,
+                temper=temper,
+                likelihood=likelihood_sites(structure, likelihood, temperature, temper),
+                batching=None,
+                columns=tuple(arguments.columns.items()),
+            )
+            target = target if full_batch else target.minibatched(batch_size)
+            target = settle_start(target.with_initial_params(jax.random.key(0)), doubtful)
+        library = jnp if isinstance(temperature, jax.core.Tracer) else np
+        return replace(target, temperature=library.asarray(temperature, jnp.result_type(float)))
 
     def __repr__(self) -> str:
         return f"Target({self.layout.size:,} latent values, likelihood {list(self.likelihood)})"
@@ -266,10 +262,10 @@ def _start(target: Target, rng_key: jax.Array) -> tuple[Position, Position]:
 
     def choose(site: Message) -> Any:
         if site["type"] == "sample" and site["name"] in target.shifts:
-            return starting_value(site, target.dispersion, target.shifts[site["name"]])
+            return starting_value(site, rng_key, target.dispersion, target.shifts[site["name"]])
         return fitted(site)
 
-    trace = run(target.call, choose, fast_key(rng_key))
+    trace = run(target.call, choose, rng_key)
     values, scales, dtype = {}, {}, jnp.zeros(()).dtype
     for name in target.structure.names("latent", "param"):
         site = trace[name]

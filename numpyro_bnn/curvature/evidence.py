@@ -135,32 +135,36 @@ def maximize_evidence(
         if np.all((lengths < _SETTLED) | (np.abs(gradient) < 0.02)):
             break
 
-    root, coupling = _hessian_root(expansion)
-    marginal = Precision(root, 0.0, False)
-    for turn in range(_MAX_ROUNDS, _MAX_ROUNDS + 4):  # Newton's method, with that one Hessian.
-        if np.mean(marginal.whiten(gradient) ** 2) < 0.03**2:
+    # Newton's method ends the search. A Hessian costs a pass for each scale, so many share one.
+    outer, coupling = _hessian(expansion)
+    for turn in range(_MAX_ROUNDS, _MAX_ROUNDS + 4):
+        if _offset(outer, gradient) < 0.03:
             break
-        step = np.clip(-marginal.color(marginal.whiten(gradient)), -0.3, 0.3)
+        step = np.clip(-outer.color(outer.whiten(gradient)), -0.3, 0.3)
         trial = expand(expansion.local.point, step, turn)
-        if np.sum(marginal.whiten(trial_gradient := trial.gradient()) ** 2) > np.sum(
-            marginal.whiten(gradient) ** 2
-        ):
+        trial_gradient = trial.gradient()
+        if _offset(outer, trial_gradient) > _offset(outer, gradient):
             break
         expansion, gradient = trial, trial_gradient
-    offset = float(np.sqrt(np.mean(marginal.whiten(gradient) ** 2)))
-    return Marginal(expansion.local.point, root, coupling, offset)
+        if len(gradient) <= 8:
+            outer, coupling = _hessian(expansion)
+    return Marginal(expansion.local.point, outer.root, coupling, _offset(outer, gradient))
 
 
-def _hessian_root(expansion: _Expansion) -> tuple[np.ndarray, np.ndarray | None]:
+def _offset(outer: Precision, gradient: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(outer.whiten(gradient) ** 2)))
+
+
+def _hessian(expansion: _Expansion) -> tuple[Precision, np.ndarray | None]:
     size = len(flatten(expansion.scales))
     floor = np.full(size, 0.1)  # An undetermined log scale gets a standard deviation of about 3.
     if size <= _EXACT_UP_TO:
         second, coupling, lacking = expansion.projected_hessian(np.eye(size))
         hessian = (second + second.T) / 2 - lacking @ lacking.T
         is_dense = expansion.precision.root.ndim == 2
-        return positive_root(hessian, floor)[0], coupling if is_dense else None
+        return Precision(positive_root(hessian, floor)[0]), coupling if is_dense else None
     # For many scales, the curvature at fixed w, less the same share for all of them.
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (16, size))
     second, _, lacking = expansion.projected_hessian(signs)
     share = np.clip(1 - np.sum(lacking**2) / np.sum(signs * second), 0.01, 1.0)
-    return np.sqrt(np.maximum(share * np.mean(signs * second, axis=0), floor)), None
+    return Precision(np.sqrt(np.maximum(share * np.mean(signs * second, axis=0), floor))), None

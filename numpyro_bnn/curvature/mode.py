@@ -11,7 +11,6 @@ import scipy.optimize
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.descent import LEARNING_RATE, Descent, adam_init, descent_step
 from numpyro_bnn.core.loop import iterate
-from numpyro_bnn.core.noise import fast_key
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
 
@@ -74,7 +73,7 @@ class Search:
         """Runs Adam on the sites that are not held. Returns the point and the energies."""
         scales, count = self.target.step_scales(), self.num_steps
         rates = float(count), float(self.learning_rate)
-        descent = Descent(self.target, tuple(held), scales, fast_key(rng_key), *rates, self.jacobian)
+        descent = Descent(self.target, tuple(held), scales, rng_key, *rates, self.jacobian)
         (point, _), history = iterate(descent_step, descent, (point, adam_init(point)), count, bar)
         return point, history
 

@@ -27,8 +27,8 @@ class Precision:
     """
 
     root: np.ndarray
-    effective_size: float
-    repaired: bool
+    effective_size: float = 0.0
+    repaired: bool = False
 
     def whiten(self, gradients: np.ndarray) -> np.ndarray:
         """inv(L) times each vector on the last axis."""
@@ -72,7 +72,7 @@ def precision_at(local: Local, structure: StructureName) -> Precision:
         if size <= 64
         else np.random.default_rng(0).choice([-1, 1], (32, size)) / 32**0.5
     )
-    probes = Precision(root, 0.0, repaired).color(signs)
+    probes = Precision(root).color(signs)
     return Precision(root, float(np.sum(probes @ observed * probes)), repaired)
 
 

@@ -1,7 +1,13 @@
 """Judging a prior and a fit."""
 
+from numpyro_bnn.diagnostics.correlation import ClassCorrelation, class_correlation
 from numpyro_bnn.diagnostics.diagnosis import diagnose
 from numpyro_bnn.diagnostics.export import to_arviz
+from numpyro_bnn.diagnostics.metrics import accuracy, brier, coverage, crps, ece, nll, rmse, scores
+from numpyro_bnn.diagnostics.prior import class_dominance, prior_check
+from numpyro_bnn.diagnostics.prior_draws import prior_predict
 from numpyro_bnn.diagnostics.report import Problem, Report
+from numpyro_bnn.diagnostics.scaling import scale_prior
+from numpyro_bnn.diagnostics.sweep import ScaleSweep, choose_scale, scale_sweep
 
-__all__ = ["Problem", "Report", "diagnose", "to_arviz"]
+__all__ = ["ClassCorrelation","Problem","Report","ScaleSweep","accuracy","brier","choose_scale","class_correlation","class_dominance","coverage","crps","diagnose","ece","nll","prior_check","prior_predict","rmse","scale_prior","scale_sweep","scores","to_arviz"]

@@ -14,6 +14,7 @@ from numpyro_bnn.diagnostics.pointwise import Pointwise
 from numpyro_bnn.linalg import Gaussian
 from numpyro_bnn.posterior import Draws, Posterior, mixture
 from numpyro_bnn.posterior.forward import Forward, on_training_data
+from numpyro_bnn.posterior.posterior import linearization_center
 
 Dims = Sequence[str | None]
 Variables = dict[str, tuple[np.ndarray, Dims]]
@@ -50,7 +51,7 @@ def to_arviz(posterior: Posterior, rng_key: jax.Array, *, num_samples: int | Non
             for name, x in jax.device_get(values).items()
         }
 
-    points = Pointwise(target, on_training_data(target, posterior.center()), pooled, forward_key)
+    points = Pointwise(target, on_training_data(target, linearization_center(posterior)), pooled, forward_key)
     predictive = _predictive(posterior, pooled, predictive_key)
     groups = {
         "posterior": labelled(on_training_data(target).values(pooled, forward_key, parameters), leading),
@@ -113,7 +114,7 @@ def _energies(target: Target, vectors: jax.Array) -> jax.Array:
 
 
 def _predictive(posterior: Posterior, vectors: np.ndarray, rng_key: jax.Array) -> dict[str, Any]:
-    structure, center = posterior.target.structure, posterior.center()
+    structure, center = posterior.target.structure, linearization_center(posterior)
     names = structure.names("observed")
     forward = on_training_data(posterior.target, center, fresh=names)
     try:

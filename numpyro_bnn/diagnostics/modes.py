@@ -9,6 +9,7 @@ from numpyro_bnn.diagnostics.findings import Findings
 from numpyro_bnn.diagnostics.pointwise import Pointwise, on_some_rows
 from numpyro_bnn.linalg import Diagonal, Gaussian
 from numpyro_bnn.posterior import Posterior
+from numpyro_bnn.posterior.posterior import linearization_center
 
 _MAX_OFFSET = 0.3
 _MAX_GAP = 0.1
@@ -91,7 +92,7 @@ def _check_linearization(posterior: Posterior, rng_key: jax.Array, findings: Fin
         each = [logsumexp(x, axis=0)[points.kept[n]] for n, x in points.log_likelihood.items()]
         return float(np.mean(np.concatenate([np.ravel(x) for x in each])))
 
-    findings.stats["linearization_gap"] = gap = log_density(posterior.center()) - log_density(None)
+    findings.stats["linearization_gap"] = gap = log_density(linearization_center(posterior)) - log_density(None)
     if not gap <= _MAX_GAP:
         findings.flag(
             "linearization_gap",

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.noise import subkeys
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.diagnostics.findings import Findings
 from numpyro_bnn.linalg import Diagonal, Gaussian
@@ -47,7 +48,8 @@ def _group_means(
     def group_mean(inputs: Any) -> jax.Array:
         return jax.lax.scan(add, jnp.zeros((2, layout.size)), inputs)[0] / groups.shape[1]
 
-    return jax.lax.map(group_mean, (groups, jax.random.split(rng_key, groups.shape[:2])))
+    keys = subkeys(rng_key, groups.shape[0] * groups.shape[1]).reshape(groups.shape[:2])
+    return jax.lax.map(group_mean, (groups, keys))
 
 
 def _bias(means: np.ndarray) -> tuple[float, float]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from numpyro_bnn.core.compiled import compiled
-from numpyro_bnn.core.noise import fast_key
+from numpyro_bnn.core.noise import subkey
 from numpyro_bnn.core.options import as_key
 from numpyro_bnn.linalg.structures import Structure
 
@@ -50,5 +50,5 @@ class Gaussian:
 
 @compiled
 def _sample(gaussian: Gaussian, rng_key: jax.Array, num_samples: int) -> jax.Array:
-    noise = jax.random.normal(fast_key(rng_key), (num_samples, len(gaussian.mean)))
+    noise = jax.random.normal(subkey(rng_key), (num_samples, len(gaussian.mean)))
     return gaussian.mean + gaussian.structure.color(noise)

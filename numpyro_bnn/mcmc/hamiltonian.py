@@ -10,6 +10,7 @@ from numpyro.infer.hmc import hmc
 
 from numpyro_bnn.core.descent import Descent, adam_init, descend
 from numpyro_bnn.core.hierarchy import prior_scale_sites
+from numpyro_bnn.core.noise import subkey
 from numpyro_bnn.core.options import check_count, check_fraction, check_positive
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
@@ -79,10 +80,10 @@ class Hamiltonian:
         transition = self._build(target, state.rng_key, state.z, num_warmup)[1]
         if self.algo == "HMC":
             # One fixed length would bring some directions back to where they started.
-            rng_key, length_key = jax.random.split(state.rng_key)
+            length_key = subkey(state.rng_key)
             step_size = state.adapt_state.step_size
             longest = jnp.minimum(2 * self.trajectory_length / step_size, 2**self.max_tree_depth)
             count = jnp.ceil(longest * jax.random.uniform(length_key, minval=1e-3))
             length = count * step_size * (1 - 1e-6)  # NumPyro rounds the count up.
-            state = state._replace(rng_key=rng_key, trajectory_length=length)
+            state = state._replace(trajectory_length=length)
         return transition(state)

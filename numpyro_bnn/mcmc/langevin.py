@@ -90,8 +90,7 @@ class Langevin:
         check_positive("max_excess_variance", self.max_excess_variance)
 
     def init(self, target: Target, rng_key: jax.Array, z: Position, num_warmup: int) -> SGLDState:
-        rng_key, fast = jax.random.split(rng_key)
-        noise_key, batch_key = jax.random.split(noise.fast_key(fast))
+        noise_key, batch_key = noise.subkeys(noise.subkey(rng_key), 2)
         scales, latent = target.step_scales(), _latent(target, z)
         is_small, zero = target.layout.size <= _SMALL, jnp.zeros(())
         anchored = is_small and target.batching is not None
@@ -115,8 +114,7 @@ class Langevin:
         )
 
     def step(self, target: Target, state: SGLDState, i: jax.Array, num_warmup: int) -> SGLDState:
-        rng_key, step_key = jax.random.split(state.rng_key)
-        tune_key, move_key = jax.random.split(noise.fast_key(step_key))
+        tune_key, move_key = noise.subkeys(noise.subkey(state.rng_key, state.i + 1), 2)
         first = int(_ADAM_SHARE * num_warmup) if self.warm_start else 0
         interval = max((num_warmup - first) // _TUNINGS, 1)
         is_due = (i == first) | ((i > first) & (i < num_warmup) & ((i - first) % interval == 0))
@@ -136,7 +134,7 @@ class Langevin:
             weight = jnp.where(i < first, 1.0, min(2 / interval, 0.5))
             center = optax.incremental_update(_latent(target, state.z), state.center, weight)
             state = state._replace(center=center)
-        return state._replace(i=state.i + 1, rng_key=rng_key)
+        return state._replace(i=state.i + 1)
 
     def _batches(self, target: Target, state: SGLDState) -> Any:
         steps = state.i * self.steps_per_sample + jnp.arange(self.steps_per_sample)
@@ -151,7 +149,7 @@ class Langevin:
     def _tune(
         self, target: Target, state: SGLDState, rng_key: jax.Array, is_first: jax.Array
     ) -> SGLDState:
-        balance_key, measure_key = jax.random.split(rng_key)
+        balance_key, measure_key = noise.subkeys(rng_key, 2)
         latent, root, anchor = _latent(target, state.z), state.root, state.anchor
 
         def gradients(points: Position, key: jax.Array) -> Position:
@@ -159,7 +157,7 @@ class Langevin:
             return jax.vmap(jax.grad(lambda z: target.energy(state.z | z, batch)))(points)
 
         def balance(turn: jax.Array, root: Any) -> Any:
-            key, haste = jax.random.fold_in(balance_key, turn), jnp.where(is_first, 0.8, 0.4)
+            key, haste = noise.subkey(balance_key, turn), jnp.where(is_first, 0.8, 0.4)
             return preconditioner.balance(gradients, root, latent, key, haste)
 
         if self.precondition:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from numpyro_bnn.core.layout import layout_of
-from numpyro_bnn.core.noise import signs_like
+from numpyro_bnn.core.noise import signs_like, subkey, subkeys
 from numpyro_bnn.core.types import Position
 
 #: Gradients at a stack of positions, all on the one minibatch that a key draws.
@@ -58,7 +58,7 @@ def balance(gradients: Gradients, root: Any, z: Position, rng_key: jax.Array, ha
     layout = layout_of(z)
 
     def response(key: jax.Array) -> Position:
-        sign_key, batch_key = jax.random.split(key)
+        sign_key, batch_key = subkeys(key, 2)
         offset = times(root, signs_like(sign_key, z))
         return _responses(gradients, root, z, [offset], batch_key)[1][0]
 
@@ -72,11 +72,11 @@ def balance(gradients: Gradients, root: Any, z: Position, rng_key: jax.Array, ha
             return jax.tree.map(lambda t, y: t + y**2, total, response(key)), None
 
         zeros = jax.tree.map(jnp.zeros_like, z)
-        total, _ = jax.lax.scan(add, zeros, jax.random.split(rng_key, _PROBES))
+        total, _ = jax.lax.scan(add, zeros, subkeys(rng_key, _PROBES))
         return jax.tree.map(lambda x, t: x * factor(jnp.sqrt(t / _PROBES)), root, total)
 
     count = 4 * layout.size + _PROBES
-    rows = jax.lax.map(lambda key: layout.ravel(response(key)), jax.random.split(rng_key, count))
+    rows = jax.lax.map(lambda key: layout.ravel(response(key)), subkeys(rng_key, count))
     usable = jnp.all(jnp.abs(rows) < 1e15)
     _, lengths, axes = jnp.linalg.svd(
         jnp.where(usable, rows, 1.0) / count**0.5, full_matrices=False
@@ -106,15 +106,15 @@ def measure(
     With control variates the noise is that of a difference of gradients, between points as far
     apart as the chain strays from its ``anchor``.
     """
-    start_key, offset_key, loop_key = jax.random.split(rng_key, 3)
+    start_key, offset_key, loop_key = subkeys(rng_key, 3)
 
     def iteration(direction: Position, i: jax.Array) -> tuple[Position, Any]:
         direction = optax.tree.scale(1 / (optax.tree.norm(direction) + 1e-20), direction)
         offsets = [times(root, direction)]
         if anchor is not None:  # Each pair of iterations shares a point.
-            jitter = times(root, signs_like(jax.random.fold_in(offset_key, i // 2), z))
+            jitter = times(root, signs_like(subkey(offset_key, i // 2), z))
             offsets.append(jax.tree.map(lambda a, x, d: a - x + d, anchor, z, jitter))
-        base, changes = _responses(gradients, root, z, offsets, jax.random.fold_in(loop_key, i))
+        base, changes = _responses(gradients, root, z, offsets, subkey(loop_key, i))
         noisy = base if anchor is None else changes[1]
         return changes[0], (optax.tree.norm(changes[0]), layout_of(z).ravel(noisy))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.loop import iterate, progress
-from numpyro_bnn.core.noise import fast_key
+from numpyro_bnn.core.noise import subkey, subkeys
 from numpyro_bnn.core.options import check_count
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.methods.method import Method
@@ -54,16 +54,15 @@ def ivon(
 
 @compiled
 def _init(rule: IVON, target: Target, rng_key: jax.Array) -> tuple[IVONState, jax.Array]:
-    init_key, step_key = jax.random.split(rng_key)
-    mean = target.init(init_key)
+    mean = target.init(subkey(rng_key, 2))
     state = rule.init(target, mean, rule.initial_scale(target, mean), target.params)
-    return state, jax.random.split(fast_key(step_key))
+    return state, subkeys(rng_key, 2)
 
 
 def _step(context: tuple[IVON, Target, jax.Array, Any], state: IVONState) -> tuple[IVONState, Any]:
     rule, target, (batch_key, noise_key), num_steps = context
     scale = jax.tree.map(jax.lax.rsqrt, state.precision)
     batch = target.draw_batch(batch_key, state.step)
-    rng_key = jax.random.fold_in(noise_key, state.step)
+    rng_key = subkey(noise_key, state.step)
     loss, estimate = rule.estimate(target, state.mean, scale, state.params, batch, rng_key)
     return rule.update(state, estimate, num_steps), loss

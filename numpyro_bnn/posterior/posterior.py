@@ -5,7 +5,6 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn.core.compiled import compiled
@@ -138,7 +137,7 @@ class Posterior:
                 posterior does, since its Gaussian is the posterior of that linear model.
         """
         draw_key, forward_key = jax.random.split(as_key(rng_key))
-        inputs = bind_inputs(self.target, args, model_kwargs, self.center(linearize))
+        inputs = bind_inputs(self.target, args, model_kwargs, linearization_center(self, linearize))
         chosen = choose_site(inputs.structure, site)
         count = self.default_num_samples if num_samples is None else num_samples
         vectors = self.sample_unconstrained(draw_key, count)
@@ -146,13 +145,6 @@ class Posterior:
         if inputs.doubtful and not all(np.isfinite(x).all() for x in jax.tree.leaves(stacked)):
             raise non_finite_error(*next(iter(inputs.doubtful.items())))
         return Prediction(stacked, chosen, self.model)
-
-    def center(self, linearize: bool | None = None) -> jax.Array | None:
-        """The flat position around which predictions are linearised, or None if they are not."""
-        if not (self.kind == "laplace" if linearize is None else linearize):
-            return None
-        held = self.distribution
-        return held.mean if isinstance(held, Gaussian) else jnp.asarray(held.pooled.mean(axis=0))
 
     @classmethod
     def from_mcmc(
@@ -199,6 +191,14 @@ class Posterior:
         return cls(
             **stock.read_svi(svi, result, args, model_kwargs, likelihood, num_samples, rng_key)
         )
+
+
+def linearization_center(posterior: Posterior, linearize: bool | None = None) -> Any:
+    """The flat position around which predictions are linearised, or None if they are not."""
+    if not (posterior.kind == "laplace" if linearize is None else linearize):
+        return None
+    held = posterior.distribution
+    return held.mean if isinstance(held, Gaussian) else held.pooled.mean(axis=0)
 
 
 @compiled

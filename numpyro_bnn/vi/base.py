@@ -1,10 +1,11 @@
 """The bridge from a rule that fits a Gaussian to NumPyro's ``SVI``."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax.example_libraries.optimizers import Optimizer
@@ -13,7 +14,7 @@ from numpyro.infer.autoguide import AutoGuide
 from numpyro.primitives import apply_stack
 
 from numpyro_bnn.core.compiled import compiled
-from numpyro_bnn.core.noise import fast_key
+from numpyro_bnn.core.noise import subkey
 from numpyro_bnn.core.options import as_key, check_count
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.tempering import as_names, check_tempering
@@ -76,9 +77,14 @@ class TargetGuide(AutoGuide):
     # What they share.
 
     @property
+    def _marker(self) -> str:
+        """An empty param, by which the optimiser knows this guide from a stock one."""
+        return f"{self.prefix}_{type(self).__name__}"
+
+    @property
     def _progress(self) -> str:
         """A param that only this guide's optimiser makes: (steps taken, planned, skipped)."""
-        return f"{self.prefix}_{type(self).__name__}_progress"
+        return f"{self._marker}_progress"
 
     def _site_params(self, params: Params, what: str) -> Position:
         return {name: params[f"{name}_{self.prefix}_{what}"] for name in self._bound.layout.names}
@@ -112,7 +118,7 @@ class TargetGuide(AutoGuide):
         def checked_init(params: Params) -> Any:
             if self._unbound is not None:  # `SVI.init` was given fitted params to go on from.
                 self._bind(*self._unbound)
-            if self.target is None or not all(name in params for name in self._param_names):
+            if self.target is None or self._marker not in params:
                 raise self._pairing_error("`SVI`, in which it is the guide")
             return init(self.target, params)
 
@@ -146,9 +152,10 @@ class TargetGuide(AutoGuide):
             target, jax.random.key(0) if progress is not None else numpyro.prng_key()
         )
         self._param_names = tuple(initial)
+        numpyro.param(self._marker, np.zeros(0, np.float32))
         params = {name: numpyro.param(name, value) for name, value in initial.items()}
         if progress is None:
-            values = target.constrain(self._site_params(params, "loc"))
+            values = _constrain(target, self._site_params(params, "loc"))
         else:
             own = {name: value for name in target.params if (value := _peek(name)) is not None}
             values = self._draw(self.approximate(params | own | {self._progress: progress}))
@@ -177,7 +184,7 @@ class TargetGuide(AutoGuide):
     ) -> dict[str, jax.Array]:
         """Constrained draws of the latent and deterministic sites, on the data of the fit."""
         fitted = self.approximate(params)
-        count = int(jnp.prod(jnp.array(sample_shape, int)))
+        count = math.prod(sample_shape)
         values = _constrained(fitted.target, fitted.gaussian.sample(as_key(rng_key), count))
         return {name: x.reshape(sample_shape + x.shape[1:]) for name, x in values.items()}
 
@@ -212,9 +219,12 @@ class _GuideLoss(ELBO):
         params = param_map | _unconstrained(target, {n: param_map[n] for n in target.params})
         # `SVI` has no key that lasts the run, so the order of the epochs comes from a fixed one.
         step = params[own._progress][0].astype(int)
-        batch = target.draw_batch(fast_key(jax.random.key(0)), step)
-        loss = own._objective(target, params, batch, fast_key(rng_key))
+        batch = target.draw_batch(jax.random.key(0), step)
+        loss = own._objective(target, params, batch, subkey(rng_key))
         return {"loss": loss, "mutable_state": None}
+
+
+_constrain = compiled(Target.constrain)
 
 
 @compiled

@@ -19,6 +19,7 @@ import numpy as np
 import optax
 
 from numpyro_bnn.core import descent
+from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.noise import normal_like
 from numpyro_bnn.core.options import check_fraction, check_positive
 from numpyro_bnn.core.target import Target
@@ -75,11 +76,13 @@ class IVON:
         is_small = sum(x.size for x in mean.values()) <= _PAIRS_UP_TO
         return is_small if self.antithetic is None else self.antithetic
 
+    @compiled
     def initial_scale(self, target: Target, mean: Position) -> Position:
         """The standard deviations to start from."""
         scales = target.step_scales()
         return {n: jnp.full_like(x, self.init_scale or 0.1 * scales[n]) for n, x in mean.items()}
 
+    @compiled
     def init(self, target: Target, mean: Position, scale: Position, params: Position) -> IVONState:
         """The state at a mean and standard deviations."""
         return IVONState(
@@ -194,6 +197,7 @@ def default_num_steps(target: Target) -> int:
     return int(max(4000, affordable, min(30 * per_epoch, 200_000)))
 
 
+@compiled
 def to_gaussian(target: Target, mean: Position, precision: Position) -> Gaussian:
     """The fitted Gaussian."""
     return Gaussian(target.layout.ravel(mean), Diagonal(target.layout.ravel(precision)))

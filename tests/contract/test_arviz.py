@@ -108,8 +108,7 @@ def test_a_ready_made_model_has_named_dims_and_coords(key):
 def awkward(y):
     with numpyro.handlers.scope(prefix="block"):
         w = numpyro.sample("w", dist.ImproperUniform(dist.constraints.real, (), ()))
-    with numpyro.plate("effect", 2):
-        effect = numpyro.sample("effect", dist.Normal())
+    effect = numpyro.sample("effect", dist.Normal().expand([2]), infer={"dims": ("effect",)})
     numpyro.sample("y", dist.Normal(w + effect, 1).expand(y.shape).to_event(2), obs=y)
 
 

@@ -1,0 +1,100 @@
+"""`diagnose` on fits that are broken on purpose. The contract suite holds the healthy ones."""
+
+from dataclasses import replace
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from cases import fit, linear, linear_posterior, regression_data
+from numpyro.infer import SVI
+
+import numpyro_bnn as bnn
+
+X, Y = regression_data(8)
+
+
+def codes(posterior, key):
+    report = bnn.diagnose(posterior, key)
+    assert all(problem.advice in " ".join(str(report).split()) for problem in report.problems)
+    return {problem.code for problem in report.problems}
+
+
+def chains(model, values, *args):
+    return bnn.Posterior(bnn.Target.from_model(model, *args), bnn.Draws(values), kind="mcmc")
+
+
+def exact_draws():
+    mean, precision = linear_posterior(X, Y)
+    draws = np.random.default_rng(0).multivariate_normal(mean, np.linalg.inv(precision), (4, 500))
+    return draws.astype(np.float32)
+
+
+def test_chains_that_disagree_stick_or_crawl(key):
+    assert codes(chains(linear, exact_draws(), X, Y), key) == set()
+    shifted, frozen = exact_draws(), exact_draws()
+    shifted[0] += 0.5
+    frozen[1] = frozen[1, 0]
+    assert "r_hat" in codes(chains(linear, shifted, X, Y), key)
+    assert "frozen_chain" in codes(chains(linear, frozen, X, Y), key)
+    assert "low_ess" in codes(chains(linear, exact_draws()[:, :10].repeat(50, axis=1), X, Y), key)
+
+
+def test_a_symmetry_of_the_weights_raises_no_alarm(key):
+    def model(x, y):
+        sign = numpyro.sample("sign", dist.Normal())
+        linear(x * sign, y)
+
+    signs = np.array([1, -1, 1, -1], np.float32)[:, None, None]
+    values = signs * np.concatenate([np.ones((4, 500, 1), np.float32), exact_draws()], axis=-1)
+    report = bnn.diagnose(chains(model, values, X, Y), key)
+    assert report.ok
+    assert "latent values themselves" in str(report.notes)
+
+
+def test_divergences_are_counted(key):
+    posterior = fit(linear, X, Y, method=bnn.methods.nuts(step_size=3.0, num_steps=100))
+    assert {"divergences", "frozen_chain"} <= codes(posterior, key)
+
+
+def test_an_sgld_step_that_is_too_large(key):
+    method = bnn.methods.sgld(step_size=1.5, num_steps=4000, num_chains=2)
+    assert "step_too_large" in codes(fit(linear, X, Y, method=method), key)
+
+
+def test_sgld_recovers_from_a_huge_step_and_says_so(key):
+    method = bnn.methods.sgld(step_size=1e4, num_steps=4000, num_warmup=0, num_chains=1)
+    posterior = fit(linear, X, Y, method=method)
+    assert np.isfinite(posterior.distribution.values).all()
+    assert "divergences" in codes(posterior, key)
+
+
+@pytest.mark.parametrize(
+    ("shift", "factor", "expected"),
+    [
+        (0, 1, set()),
+        (0, 2, {"variances_not_learned"}),
+        (0, 0.5, {"variances_not_learned"}),
+        (1, 1, {"mean_not_converged"}),
+    ],
+)
+def test_independent_draws_prove_nothing(shift, factor, expected, key):
+    mean, precision = linear_posterior(X, Y)
+    diagonal = np.diag(precision)
+    gaussian = bnn.Gaussian(mean + shift * diagonal**-0.5, bnn.linalg.Diagonal(diagonal / factor))
+    posterior = bnn.Posterior(bnn.Target.from_model(linear, X, Y), gaussian, kind="variational")
+    assert codes(posterior, key) == expected
+
+
+def test_an_svi_run_that_stops_before_its_schedule(key):
+    guide = bnn.vi.AutoIVON(linear)
+    svi = SVI(linear, guide, guide.optimizer(10_000), guide.loss())
+    posterior = bnn.Posterior.from_svi(svi, svi.run(key, 100, X, Y, progress_bar=False))
+    assert "stopped_early" in codes(posterior, key)
+
+
+def test_a_point_away_from_the_mode_and_a_nan(key):
+    posterior = fit(linear, X, Y, method=bnn.methods.map_estimate(num_steps=3))
+    assert codes(posterior, key) == {"not_at_mode"}
+    spoilt = replace(posterior, distribution=bnn.Draws(np.full((1, 1, 3), np.nan)))
+    assert codes(spoilt, key) == {"not_finite"}

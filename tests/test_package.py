@@ -1,0 +1,51 @@
+"""The package's layers and its behaviour on import."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import numpyro_bnn
+
+LAYERS = [
+    {"core", "linalg", "handlers"},
+    {"curvature", "nn", "gp"},
+    {"mcmc", "vi", "models"},
+    {"posterior"},
+    {"methods"},
+    {"diagnostics"},
+    {"plots"},
+]
+ROOT = Path(numpyro_bnn.__file__).parent
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (name.split(".")[1] for name in names if name.startswith("numpyro_bnn."))
+
+
+def test_imports_go_downward_and_inference_knows_no_layers():
+    level = {name: i for i, names in enumerate(LAYERS) for name in names}
+    for path in set(ROOT.rglob("*.py")) - {ROOT / "__init__.py"}:
+        own = path.relative_to(ROOT).parts[0].removesuffix(".py")
+        for other in set(imported_parts(path)) - {own}:
+            assert level[other] < level[own] or level[own] == level[other] == 0, (path, other)
+            assert other not in ("nn", "gp") or own == "models", (path, other)
+
+
+def test_importing_changes_no_setting_and_loads_no_heavy_library():
+    program = """
+import sys, jax, numpyro
+before = dict(jax.config.values)
+import numpyro_bnn
+assert before.items() <= jax.config.values.items()
+assert not {"arviz", "matplotlib", "flax", "equinox", "pandas"} & set(sys.modules)
+jax.config.update("jax_num_cpu_devices", 3)  # Fails if a backend has started.
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
