@@ -1,14 +1,18 @@
 import os
+from importlib.metadata import version
 
-# Two devices, so that parallel chains really run in parallel. This must come before JAX starts.
-os.environ["XLA_FLAGS"] = (
-    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
-)
+# These must be set before JAX starts. Two devices let parallel chains really run in parallel.
+# The rest shorten compiles, which is where these tests spend their time.
+FLAGS = ["--xla_force_host_platform_device_count=2", "--xla_backend_optimization_level=1"]
+if version("jaxlib").startswith("0.10."):
+    FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
-import jax
-import pytest
+import jax  # noqa: E402
+import pytest  # noqa: E402
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn.core.compiled import Static, is_numeric
@@ -60,7 +59,7 @@ class Call:
             if not name.startswith(_MODEL) and is_numeric(leaves[name]) and np.ndim(leaves[name])
         }
 
-    def take(self, names: Collection[str], rows: jax.Array) -> "Call":
+    def take(self, names: Collection[str], rows: Any) -> "Call":
         """The call on some rows of the named arrays."""
         return replace(self, arrays=self.arrays | {name: self.arrays[name][rows] for name in names})
 
@@ -197,7 +196,7 @@ def _to_array(leaf: Any) -> Any:
         except ValueError:  # Ragged.
             return leaf
     elif isinstance(leaf, np.ma.MaskedArray):
-        return leaf.astype(float).filled(np.nan)
+        return np.ma.filled(leaf.astype(float), np.nan)
     elif isinstance(leaf, np.ndarray):
         array = leaf
     else:

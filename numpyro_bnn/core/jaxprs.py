@@ -42,17 +42,21 @@ def only_does_arithmetic(jaxpr: Any, var: Any) -> bool:
     return bool(uses) and set(uses) <= _ARITHMETIC
 
 
+def reached(jaxpr: Any) -> set[int]:
+    """The ids of the variables that are computed from an input."""
+    found = {id(var) for var in jaxpr.invars}
+    for eqn in jaxpr.eqns:
+        if any(id(var) in found for var in eqn.invars):
+            found.update(id(var) for var in eqn.outvars)
+    return found
+
+
 def rows_taken(jaxpr: Any, var: Any) -> set[int]:
     """How many rows are gathered from an input by indices that depend on no input."""
-    dependent = {id(v) for v in jaxpr.invars}
-    counts = set()
-    for eqn in jaxpr.eqns:
-        gathers = eqn.primitive.name == "gather" and eqn.invars[0] is var
-        if gathers and id(eqn.invars[1]) not in dependent:
-            counts.update(eqn.invars[1].aval.shape[:1])
-        if any(id(v) in dependent for v in eqn.invars):
-            dependent.update(id(v) for v in eqn.outvars)
-    return counts
+    gathers = [eqn.invars for eqn in jaxpr.eqns if eqn.primitive.name == "gather"]
+    indices = [index for source, index in gathers if source is var]
+    dependent = reached(jaxpr) if indices else set()
+    return {n for index in indices if id(index) not in dependent for n in index.aval.shape[:1]}
 
 
 def depends_on(fn: Callable[[Any], Any], point: Any) -> bool:

@@ -46,7 +46,7 @@ def as_key(rng_key: Any) -> jax.Array:
         if rng_key.shape == () and jax.dtypes.issubdtype(rng_key.dtype, jax.dtypes.prng_key):
             return rng_key  # type: ignore[return-value]
         if rng_key.shape == (2,) and rng_key.dtype == np.uint32:
-            return jax.random.wrap_key_data(rng_key)
+            return jax.random.wrap_key_data(jax.numpy.asarray(rng_key))
     got = f"an array of shape {rng_key.shape}" if hasattr(rng_key, "shape") else repr(rng_key)
     raise ValueError(f"`rng_key` must be one JAX key, such as jax.random.key(0), got {got}.")
 
@@ -56,7 +56,7 @@ def check_memory(num_bytes: float, what: str, remedy: str) -> None:
     try:
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (AttributeError, ValueError):  # Windows has no sysconf.
-        total = 16e9
+        total = 16 * 10**9
     if num_bytes > total / 2:
         raise ValueError(
             f"{what} would take {num_bytes / 1e9:,.1f} GB of the {total / 1e9:,.1f} GB "

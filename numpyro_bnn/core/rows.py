@@ -1,7 +1,6 @@
 """Minibatches: which data is per-row, and how rows are drawn."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from numpyro_bnn.core import jaxprs
 from numpyro_bnn.core.call import Call
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.density import Term, terms_of
@@ -89,40 +89,44 @@ def draw_rows(rng_key: jax.Array, size: int, batch_size: int, step: Any = None) 
     gradients cancels as it does after a shuffle.
     """
     edges = np.arange(batch_size + 1) * size // batch_size
-    widths, turn = np.diff(edges), 0
+    widths, turn = np.diff(edges), jnp.zeros((), int)
     if step is not None:
         epoch, turn = jnp.divmod(step, round(size / batch_size))
         rng_key = subkey(rng_key, epoch)
-        turn *= _stride(widths.min(), widths.max())
     # A remainder of 32 bits is uniform to within size / 2^32, and far cheaper than `randint`.
-    bits = jax.random.bits(rng_key, (batch_size + 1,), jnp.uint32)
-    draws = (bits % np.append(widths, size).astype(np.uint32)).astype(jnp.int32)
-    return (edges[:-1] + (draws[:-1] + turn) % widths + draws[-1]) % size
+    strides = _strides(int(widths.min()), int(widths.max()))
+    limits = np.append(widths, [size, len(strides)]).astype(np.uint32)
+    draws = (jax.random.bits(rng_key, limits.shape, jnp.uint32) % limits).astype(jnp.int32)
+    within = (draws[:-2] + turn * jnp.asarray(strides)[draws[-1]]) % widths
+    return (within + edges[:-1] + draws[-2]) % size
 
 
-def _stride(narrow: int, wide: int) -> int:
-    """A step that visits all of an arc of either width, but not in order: rows may be sorted."""
-    stride = max(min(int(0.382 * narrow), 2**30 // int(wide)), 1)
-    while math.gcd(stride, int(narrow) * int(wide)) > 1:
-        stride -= 1
-    return stride
+def _strides(narrow: int, wide: int) -> np.ndarray:
+    """Steps that visit all of an arc of either width. One order for all epochs would bias a fit."""
+    steps = np.unique(np.linspace(1, max(min(wide, 2**30 // wide), 1), 257).astype(int))
+    return steps[np.gcd(steps, narrow * wide) == 1]
 
 
-def plate_batching(structure: Structure, batch_size: int | None) -> Batching | None:
-    """The batching of a model that subsamples its own plates; None if it does not.
+def plate_batching(call: Call, structure: Structure, batch_size: int | None) -> Batching | None:
+    """The batching of a model that subsamples its own plates; None if a batch is all the data.
 
     ``batch_size`` replaces the subsample size of the largest such plate.
     """
-    plates = [p for p in structure.plates if p.subsample_size is not None]
-    plates.sort(key=lambda plate: -plate.size)
-    if plates and batch_size is not None:
-        plates[0] = replace(plates[0], subsample_size=batch_size)
+    plates = sorted((p for p in structure.plates if p.subsamples), key=lambda plate: -plate.size)
     groups = [(p.name, p.size, p.subsample_size or p.size) for p in plates]
+    groups[0] = (*groups[0][:2], batch_size or groups[0][2])
     groups = [group for group in groups if group[2] < group[1]]
     if not groups:
         return None
     inside = [s for s in structure.sites if any(name in s.plates for name, _, _ in groups)]
     _refuse_local([site.name for site in inside if site.kind == "latent"])
+    alone = inspect_call(call, single=[name for name, _, _ in groups]).structure.by_name
+    for site in inside:
+        if site.kind == "observed" and alone[site.name].shape == site.shape:
+            raise ModelError(
+                f"Site {site.name!r} lies in a subsampled plate, but takes all its rows. Index its "
+                "data with the plate's indices, or with `numpyro.subsample`."
+            )
     return Batching(tuple(groups), sites=tuple(site.name for site in inside))
 
 
@@ -251,8 +255,19 @@ def _classify(
     for name, trials in totals.items():
         first, second, union = trials[:, np.isfinite(trials).all(axis=0)]
         tolerance = 3e-5 * (abs(first) + abs(second) + 1)
-        if np.all(abs(first + second - union) <= tolerance):
+        adds = np.all(abs(first + second - union) <= tolerance)
+        stays = np.all(abs(first - union) + abs(second - union) <= tolerance)
+        # A term that is zero here, as a hinge may be, does both: then its inputs decide.
+        if adds and (not stays or _reads_rows(call, batching, position, name)):
             summed.append(name)
-        elif not np.all(abs(first - union) + abs(second - union) <= tolerance):
+        elif not stays:
             neither.append(name)
     return tuple(summed), neither
+
+
+def _reads_rows(call: Call, batching: Batching, position: Position, name: str) -> bool:
+    def total(rows: jax.Array) -> jax.Array:
+        return batching.terms(call, position, {ARGUMENTS: rows})[name].total()
+
+    jaxpr = jax.make_jaxpr(total)(np.arange(_TRIAL_ROWS)).jaxpr
+    return id(jaxpr.outvars[0]) in jaxprs.reached(jaxpr)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -67,6 +67,11 @@ class Plate:
     size: int
     subsample_size: int | None
 
+    @property
+    def subsamples(self) -> bool:
+        """Whether the model asks for less than all of it."""
+        return self.subsample_size is not None and self.subsample_size < self.size
+
 
 @dataclass(frozen=True)
 class Structure:
@@ -95,7 +100,11 @@ class Inspection:
 
 
 def inspect_call(
-    call: Call, sizes: Mapping[str, int] | None = None, outputs: tuple[str, ...] = ()
+    call: Call,
+    sizes: Mapping[str, int] | None = None,
+    outputs: tuple[str, ...] = (),
+    optional: tuple[str, ...] = (),
+    single: Collection[str] = (),
 ) -> Inspection:
     """Traces a call without computing or compiling anything.
 
@@ -103,6 +112,8 @@ def inspect_call(
         call: The model and its data.
         sizes: New sizes for plates.
         outputs: Sites to draw afresh, whatever value they are given.
+        optional: Sites that count as observed even if they are given no value.
+        single: Plates to cut down to one element.
     """
     found: list[Structure] = []
 
@@ -110,7 +121,8 @@ def inspect_call(
         chosen: set[str] = set()
 
         def choose(site: Message) -> Any:
-            if site["type"] == "sample" and site["name"] in outputs:
+            missing = site["name"] in optional and site["value"] is None
+            if site["type"] == "sample" and (missing or site["name"] in outputs):
                 return fresh_draw(site)
             if site["type"] in ("sample", "param") and site["value"] is None:
                 chosen.add(site["name"])
@@ -119,9 +131,9 @@ def inspect_call(
                     return starting_value(site, rng_key)
             return None
 
-        trace = run(call, choose, rng_key, sizes=sizes)
+        trace = run(call, choose, rng_key, {name: jnp.zeros(1, int) for name in single}, sizes)
         plates = [Plate(n, *m["declared"]) for n, m in trace.items() if m["type"] == "plate"]
-        sites = [_describe(m, call, chosen, outputs) for m in trace.values()]
+        sites = [_describe(m, call, chosen, outputs + optional) for m in trace.values()]
         found.append(Structure(tuple(site for site in sites if site), tuple(plates)))
         return [
             (m["value"], m["fn"].log_prob(castable(m["fn"], m["value"])), m["scale"])
@@ -137,7 +149,10 @@ def inspect_call(
 
 
 def inspect_arguments(
-    arguments: Arguments, sizes: Mapping[str, int] | None = None, outputs: tuple[str, ...] = ()
+    arguments: Arguments,
+    sizes: Mapping[str, int] | None = None,
+    outputs: tuple[str, ...] = (),
+    optional: tuple[str, ...] = (),
 ) -> Inspection:
     """Inspects a model with as much of its data traced as it allows.
 
@@ -150,7 +165,7 @@ def inspect_arguments(
     errors = []
     for traced, raw in ((arguments.traceable, False), ((), False), ((), True)):
         try:
-            best = inspect_call(arguments.call(traced, raw=raw), sizes, outputs)
+            best = inspect_call(arguments.call(traced, raw=raw), sizes, outputs, optional)
             break
         except ModelError:
             raise
@@ -163,7 +178,7 @@ def inspect_arguments(
         for name in arguments.traceable:
             with contextlib.suppress(Exception):
                 call = arguments.call((*best.call.arrays, name), raw=raw)
-                best = inspect_call(call, sizes, outputs)
+                best = inspect_call(call, sizes, outputs, optional)
     return best
 
 
@@ -229,7 +244,9 @@ def _describe(msg: Message, call: Call, chosen: set[str], outputs: tuple[str, ..
     return Site(
         name,
         kind,
-        jnp.shape(value),
+        np.broadcast_shapes(jnp.shape(value), fn.shape())
+        if kind == "observed"
+        else jnp.shape(value),
         free_shape=tuple(bijector(msg).inverse_shape(jnp.shape(value))) if name in chosen else (),
         event_dim=fn.event_dim,
         dims=_dims(msg, fn.event_dim),

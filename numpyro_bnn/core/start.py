@@ -55,7 +55,9 @@ def prior_scale(fn: Any) -> jax.Array:
     return jnp.where(width > 0, width, jnp.inf)
 
 
-def starting_value(site: Message, rng_key: jax.Array, dispersion: Any = 1.0, shift: Any = 0.0) -> Any:
+def starting_value(
+    site: Message, rng_key: jax.Array, dispersion: Any = 1.0, shift: Any = 0.0
+) -> Any:
     """A constrained starting value for a latent site.
 
     A site may carry its own as ``infer={"init": value or function of a key}``. Any other starts
@@ -67,7 +69,10 @@ def starting_value(site: Message, rng_key: jax.Array, dispersion: Any = 1.0, shi
         dispersion: Multiplies the random part.
         shift: Is added in unconstrained space.
     """
-    rng_key, transform = subkey(rng_key, np.uint32(zlib.crc32(site["name"].encode()))), bijector(site)
+    rng_key, transform = (
+        subkey(rng_key, np.uint32(zlib.crc32(site["name"].encode()))),
+        bijector(site),
+    )
     shape = site["kwargs"]["sample_shape"] + site["fn"].shape()
     hint = site["infer"].get("init")
     if hint is not None:

@@ -1,6 +1,7 @@
 """`Target`: a model with its data and temperature. Methods see a model only through it."""
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,7 +19,7 @@ from numpyro_bnn.core.density import LogDensity, Term, terms_of
 from numpyro_bnn.core.layout import Layout
 from numpyro_bnn.core.options import check_count
 from numpyro_bnn.core.probe import settle_start
-from numpyro_bnn.core.sites import ModelError, Structure, inspect_arguments
+from numpyro_bnn.core.sites import ModelError, Structure, inspect_arguments, inspect_call
 from numpyro_bnn.core.start import network_scale, prior_scale, starting_value
 from numpyro_bnn.core.tempering import check_tempering, likelihood_sites
 from numpyro_bnn.core.tracing import Message, bijector, constraining, run
@@ -97,7 +98,10 @@ class Target:
             inspection = inspect_arguments(arguments)
             structure, doubtful = inspection.structure, check_data(inspection)
             if not structure.names("latent", "param"):
-                raise ModelError("The model has no latent site and no `param` site to fit.")
+                raise ModelError(
+                    "The model shows no latent or `param` site to fit. NumPyro hides those "
+                    "of a `scan` that lies under `scope`."
+                )
             target = cls(
                 call=inspection.call,
                 temperature=np.ones((), jnp.result_type(float)),
@@ -138,8 +142,10 @@ class Target:
 
     def minibatched(self, batch_size: int | None) -> "Target":
         """The target with minibatches of ``batch_size``, or of its model's own plates."""
-        if any(plate.subsample_size is not None for plate in self.structure.plates):
-            return replace(self, batching=rows.plate_batching(self.structure, batch_size))
+        if any(plate.subsamples for plate in self.structure.plates):
+            return replace(
+                self, batching=rows.plate_batching(self.call, self.structure, batch_size)
+            )
         if batch_size is None:
             return replace(self, batching=None)
         batching = rows.argument_batching(
@@ -152,6 +158,24 @@ class Target:
         with contextlib.suppress(ModelError):
             return self.minibatched(batch_size)
         return self.with_all_rows()
+
+    def refreshed(self) -> "Target":
+        """The target as its model now is. Warns if a global or a closure has changed it."""
+        with jax.core.eval_context():
+            inspection = inspect_call(self.call)
+        if inspection.call.fingerprint == self.call.fingerprint:
+            return self
+        message = (
+            "The model has changed since it was fitted, through a variable that it closes over"
+        )
+        if inspection.structure != self.structure:
+            raise ModelError(f"{message}, and has other sites. Restore it, or fit it again.")
+        warnings.warn(
+            f"{message}. Its new values are used with the old posterior; pass such settings as "
+            "arguments to keep them with a fit.",
+            stacklevel=4,
+        )
+        return replace(self, call=inspection.call)
 
     def with_all_rows(self) -> "Target":
         """The target whose every batch is all the data."""

@@ -11,6 +11,7 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
 from numpyro_bnn.core.call import Call
+from numpyro_bnn.core.families import unwrap
 from numpyro_bnn.core.types import Model, Position
 
 Message = dict[str, Any]
@@ -78,10 +79,7 @@ def run(
 
 def is_factor(site: Message) -> bool:
     """Whether a site comes from ``numpyro.factor``."""
-    fn = site.get("fn")
-    while hasattr(fn, "base_dist"):
-        fn = fn.base_dist
-    return isinstance(fn, Unit)
+    return isinstance(unwrap(site.get("fn")), Unit)
 
 
 def bijector(site: Message) -> Any:

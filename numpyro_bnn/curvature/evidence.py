@@ -46,7 +46,7 @@ class Marginal:
 
 
 @compiled
-def _sensitivity(local: Local, scales: Position, probes: jax.Array, direction: Position) -> Any:
+def _sensitivity(local: Local, scales: Position, probes: Any, direction: Position) -> Any:
     """F's gradient, then the derivatives along ``direction`` of it, of U's in w and of H probes."""
 
     def parts(scales: Position) -> Any:

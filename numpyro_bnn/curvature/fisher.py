@@ -5,16 +5,30 @@ in the distribution's unconstrained parameters, with weights from the reference,
 of their Jacobians' squares is the Gauss-Newton matrix where the two are equal.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
+from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import polygamma
 
 from numpyro_bnn.core.density import Term
-from numpyro_bnn.core.families import BERNOULLI, CATEGORICAL, mask_of, to_outputs, unwrap
+from numpyro_bnn.core.families import (
+    BERNOULLI,
+    CATEGORICAL,
+    from_outputs,
+    has_outputs,
+    mask_of,
+    to_outputs,
+    unwrap,
+)
+
+Shape = tuple[int, ...]
+
+_DRAWS_OF_AN_ELEMENT = 512
 
 #: The Fisher information of the location at unit scale, and of the log scale.
 _LOCATION_SCALE: dict[type, Callable[[Any], tuple[Any, Any]]] = {
@@ -42,7 +56,7 @@ def _location_scale(base: Any, reference: Any) -> list[jax.Array]:
     shared = -2 * df / ((df + 1) * (df + 3))
     exact = (polygamma(1, df / 2) - polygamma(1, (df + 1) / 2)) / 4
     exact -= (df + 3) / (2 * df * (df + 1) ** 2)
-    remainder = df**2 * jnp.where(df < 20, exact, 1.5 / (df + 0.83) ** 4)  # `exact` cancels.
+    remainder = df**2 * jnp.where(df < 20, exact, 1.5 / (df + 0.5) ** 4)  # `exact` cancels.
     scale = jnp.sqrt(of_scale) * (jnp.log(base.scale) + shared / of_scale * log_df)
     return [location, scale, jnp.sqrt(remainder) * log_df]
 
@@ -55,9 +69,13 @@ def _categorical(base: Any, reference: Any) -> list[jax.Array]:
 
 
 def _bernoulli(base: Any, reference: Any) -> list[jax.Array]:
-    logits = to_outputs(reference)["logits"]
+    logits = jnp.asarray(reference.logits, float)
     log_variance = jax.nn.log_sigmoid(logits) + jax.nn.log_sigmoid(-logits)
-    return [jnp.exp(log_variance / 2) * to_outputs(base)["logits"]]
+    return [jnp.exp(log_variance / 2) * base.logits]
+
+
+def _binomial(base: Any, reference: Any) -> list[jax.Array]:
+    return [jnp.sqrt(1.0 * reference.total_count) * row for row in _bernoulli(base, reference)]
 
 
 def _poisson(base: Any, reference: Any) -> list[jax.Array]:
@@ -68,32 +86,81 @@ _ROOTS: dict[type, Callable[[Any, Any], list[jax.Array]]] = {
     **dict.fromkeys(_LOCATION_SCALE, _location_scale),
     **dict.fromkeys(CATEGORICAL, _categorical),
     **dict.fromkeys(BERNOULLI, _bernoulli),
+    **dict.fromkeys((dist.BinomialLogits, dist.BinomialProbs), _binomial),
     dist.Poisson: _poisson,
 }
 
 
-def has_closed_form(family: type | None) -> bool:
-    """Whether a family's Fisher information is known, and not estimated from draws."""
-    return family in _ROOTS
+def has_location(family: type | None) -> bool:
+    """Whether `whitened` can follow an observed value that is itself computed from latent sites."""
+    return family in _LOCATION_SCALE or family is dist.MultivariateNormal
 
 
-def whitened(term: Term, reference: Term, rng_key: jax.Array, num_draws: int) -> jax.Array:
+def _estimated_root(base: Any, reference: Any, shape: Shape, rng_key: jax.Array) -> jax.Array:
+    """For scalar parameters: each element's own small Fisher matrix, from many cheap draws."""
+    outputs = {name: jnp.broadcast_to(x, shape) for name, x in to_outputs(reference).items()}
+    draws = reference.expand(shape).sample(rng_key, (_DRAWS_OF_AN_ELEMENT,))
+
+    def score(draw: jax.Array) -> jax.Array:
+        gradient = jax.grad(lambda o: jnp.sum(from_outputs(reference, o).log_prob(draw)))(outputs)
+        return jnp.stack([gradient[name] for name in outputs], axis=-1)
+
+    scores = jnp.nan_to_num(jax.vmap(score)(draws), posinf=0.0, neginf=0.0)
+    fisher = jnp.einsum("k...i,k...j->...ij", scores, scores) / len(draws)
+    identity = jnp.eye(len(outputs))
+    root = jnp.linalg.cholesky(fisher * (1 + 1e-5 * identity) + 1e-12 * identity)
+    moved = jnp.stack([jnp.broadcast_to(to_outputs(base)[name], shape) for name in outputs], -1)
+    return jnp.einsum("...ij,...i->j...", root, moved)
+
+
+def _scores(base: Any, reference: Term, shape: Shape, rng_key: jax.Array, count: int) -> jax.Array:
+    """For any family: the log density of ``count`` draws of each element."""
+    try:
+        draws = unwrap(reference.fn).expand(shape).sample(rng_key, (count,))
+    except NotImplementedError:  # With no way to draw, the data itself must do.
+        draws = jnp.asarray(reference.value)[None]
+    return base.log_prob(draws) / jnp.sqrt(len(draws))
+
+
+def whitened(
+    term: Term, reference: Term, moves: bool, rng_key: jax.Array, num_draws: int
+) -> jax.Array:
     """A flat vector whose Jacobian J gives an observed site's Gauss-Newton matrix as J'J.
 
-    A family without a closed form gives the scores of ``num_draws`` draws of each element.
+    Args:
+        term: The site.
+        reference: The site at the point of the curvature.
+        moves: Whether its observed value depends on the position.
+        rng_key: For a family without a closed form.
+        num_draws: Of each element, for a family that has not even scalar parameters.
     """
     base, fixed = unwrap(term.fn), unwrap(reference.fn)
     shape = jnp.broadcast_shapes(jnp.shape(term.value), term.fn.shape())
     shape = shape[: len(shape) - base.event_dim]
+    if moves:
+        base = copy.copy(base)
+        base.loc = base.loc - term.value
     if type(base) in _ROOTS:
         rows = jnp.stack([jnp.broadcast_to(x, shape) for x in _ROOTS[type(base)](base, fixed)])
+    elif type(base) is dist.MultivariateNormal:  # Its mean's part is known, and independent.
+        identity = jnp.broadcast_to(jnp.eye(base.event_shape[0]), fixed.scale_tril.shape)
+        inverse = solve_triangular(fixed.scale_tril, identity, lower=True)
+        means = jnp.broadcast_to(
+            jnp.einsum("...ij,...j->...i", inverse, base.loc), shape + base.event_shape
+        )
+        spread = dist.MultivariateNormal(fixed.loc, scale_tril=base.scale_tril)
+        scores = _scores(spread, reference, shape, rng_key, num_draws)
+        rows = jnp.concatenate([jnp.moveaxis(means, -1, 0), scores])
+    elif _has_scalar_outputs(fixed):
+        rows = _estimated_root(base, fixed, shape, rng_key)
     else:
-        try:
-            draws = fixed.expand(shape).sample(rng_key, (num_draws,))
-        except NotImplementedError:  # With no way to draw, the data itself must do.
-            draws = jnp.asarray(term.value)[None]
-        rows = base.log_prob(draws) / jnp.sqrt(len(draws))
+        rows = _scores(base, reference, shape, rng_key, num_draws)
     weight = jnp.asarray(reference.weight)
     rows *= jnp.sqrt(weight.reshape(weight.shape + (1,) * (term.fn.event_dim - base.event_dim)))
     mask = mask_of(reference.fn)
     return jnp.ravel(rows if mask is None else jnp.where(mask, rows, 0.0))
+
+
+def _has_scalar_outputs(base: Any) -> bool:
+    scalar = has_outputs(base) and all(c.event_dim == 0 for c in base.arg_constraints.values())
+    return scalar and bool(to_outputs(base)) and type(base).sample is not dist.Distribution.sample

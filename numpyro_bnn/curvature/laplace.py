@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import scipy.linalg
 
-from numpyro_bnn.core.hierarchy import prior_scale_sites
+from numpyro_bnn.core.dependence import prior_scale_sites
 from numpyro_bnn.core.options import check_choice
 from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.target import Target
@@ -49,7 +49,7 @@ def choose_structure(target: Target, structure: StructureName | None) -> Structu
 def map_estimate(
     search: Search, rng_key: jax.Array, point: Position, held: tuple[str, ...]
 ) -> tuple[Position, dict[str, Any]]:
-    """The mode in the model's own coordinates, with the ``held`` prior scales set by the evidence."""
+    """The mode in the model's own coordinates, with the ``held`` scales set by the evidence."""
     details: dict[str, Any] = {"evidence_sites": held}
     if held:
         marginal = maximize_evidence(replace(search, jacobian=True), rng_key, point, held)
@@ -146,17 +146,16 @@ def _joint_root(
     latent = np.concatenate([np.full(size, name in layout.names) for name, size in sizes.items()])
     places = [layout.indices([name]) for name in sizes]
     order = np.argsort(np.concatenate([layout.indices(local.layout.names), *places]))
-    if marginal.root.ndim == 1:
-        outer = np.diag(marginal.root[latent] ** 2) if inner.root.ndim == 2 else None
-        diagonal = marginal.root[latent]
-    else:
-        outer = (marginal.root @ marginal.root.T)[np.ix_(latent, latent)]
-        diagonal = np.diag(np.linalg.inv(outer)) ** -0.5
-    if inner.root.ndim == 1:
-        return np.concatenate([inner.root, diagonal])[order]
     if not latent.any():
         return inner.root
-    root = scipy.linalg.block_diag(inner.root, np.linalg.cholesky(outer))
+    if marginal.root.ndim == 1:
+        outer = marginal.root[latent]
+    else:
+        outer = np.linalg.cholesky((marginal.root @ marginal.root.T)[np.ix_(latent, latent)])
+    if inner.root.ndim == 1:
+        own = outer if outer.ndim == 1 else 1 / np.linalg.norm(np.linalg.inv(outer), axis=0)
+        return np.concatenate([inner.root, own])[order]
+    root = scipy.linalg.block_diag(inner.root, np.diag(outer) if outer.ndim == 1 else outer)
     if marginal.coupling is not None:
         root[len(inner.root) :, : len(inner.root)] = inner.whiten(marginal.coupling[latent])
     return scipy.linalg.cholesky(root[order] @ root[order].T, lower=True, check_finite=False)

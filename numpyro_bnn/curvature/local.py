@@ -5,12 +5,14 @@ Jacobians) gives its Hessian, except that a Laplace, Cauchy or Student-t prior g
 information of its location: its own Hessian is zero or negative over much of its range.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from numpyro_bnn.core.dependence import moving_observations
 from numpyro_bnn.core.families import mask_of, unwrap
 from numpyro_bnn.core.layout import Layout
 from numpyro_bnn.core.target import Target
@@ -40,22 +42,32 @@ class Local:
         """The function whose Jacobian at the point is J."""
         target = self.target
         terms, reference = target.terms(self.at(vector), batch), target.terms(self.point, batch)
-        num_draws = min(max(4096 // target.num_observations, 8), 1024)
-        parts = [
-            jnp.sqrt(target.power(name))
-            * fisher.whitened(
-                terms[name], reference[name], jax.random.fold_in(rng_key, i), num_draws
-            )
-            for i, name in enumerate(target.structure.names("observed"))
-        ]
-        return jnp.concatenate(parts or [jnp.zeros(0)])
+        parts = [jnp.zeros(0)]
+        for i, (name, moves) in enumerate(self._gauss_newton_sites().items()):
+            # Each draw of each element adds one row to J, which needs many more rows than columns.
+            shape = target.structure.by_name[name].shape
+            elements = math.prod(shape[: len(shape) - unwrap(terms[name].fn).event_dim])
+            count = min(max(max(4096, 50 * self.layout.size) // elements, 32), 8192)
+            key = jax.random.fold_in(rng_key, i)
+            rows = fisher.whitened(terms[name], reference[name], moves, key, count)
+            parts.append(jnp.sqrt(target.power(name)) * rows)
+        return jnp.concatenate(parts)
+
+    def _gauss_newton_sites(self) -> dict[str, bool]:
+        """The sites that J covers, each with whether its observed value moves."""
+        structure, moving = self.target.structure, moving_observations(self.target)
+        return {
+            name: name in moving
+            for name in structure.names("observed")
+            if name not in moving or fisher.has_location(structure.by_name[name].family)
+        }
 
     def _rest(self, vector: jax.Array) -> jax.Array:
         """An energy whose Hessian at the point is the rest of the curvature."""
         target, total = self.target, jnp.zeros(())
-        reference = target.terms(self.point)
+        reference, covered = target.terms(self.point), self._gauss_newton_sites()
         for name, term in target.terms(self.at(vector)).items():
-            if target.structure.by_name[name].kind == "observed":
+            if name in covered:
                 continue
             precision = fisher.location_precision(unwrap(reference[name].fn))
             if precision is None:

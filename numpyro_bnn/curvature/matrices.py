@@ -14,7 +14,7 @@ from numpyro_bnn.core.target import Target
 from numpyro_bnn.curvature.local import Local
 
 _BLOCK = 2**23  # Numbers in one block of a Jacobian.
-_EXACT_DIAGONAL = 1e10  # Above this many Jacobian entries, the diagonal is estimated.
+_EXACT_DIAGONAL = 3e9  # Above this many Jacobian entries, the diagonal is estimated.
 _FEW_ROWS = 256
 
 
@@ -25,11 +25,13 @@ def with_rows(target: Target) -> Target:
     return target.try_minibatched(128)
 
 
-def _is_by_row(target: Target) -> bool:
-    batching = target.batching
+def _is_by_row(local: Local, height: int) -> bool:
+    """Whether J splits by rows of data, into parts that fit in a block or a few."""
+    batching = local.target.batching
     if batching is None or len(batching.groups) > 1:
         return False
-    return set(target.structure.names("observed")) <= set(batching.sites)
+    fits = height // batching.groups[0][1] * local.layout.size <= 8 * _BLOCK
+    return fits and set(local.target.structure.names("observed")) <= set(batching.sites)
 
 
 @compiled
@@ -76,7 +78,7 @@ def _height(local: Local) -> int:
 
 def _blocks(local: Local, height: int, squared: bool) -> Iterator[np.ndarray]:
     width = local.layout.size
-    if _is_by_row(local.target):
+    if _is_by_row(local, height):
         block, total = _row_block, local.target.batching.groups[0][1]  # type: ignore[union-attr]
         count = _BLOCK // (width * max(height // total, 1))
     else:
@@ -87,7 +89,7 @@ def _blocks(local: Local, height: int, squared: bool) -> Iterator[np.ndarray]:
 
 
 @compiled
-def _rest_products(local: Local, directions: jax.Array) -> jax.Array:
+def _rest_products(local: Local, directions: Any) -> jax.Array:
     with jax.default_matmul_precision("highest"):
         return jax.vmap(local.rest_product)(directions)
 
@@ -126,7 +128,7 @@ def dense(local: Local) -> tuple[np.ndarray, np.ndarray]:
 def diagonal(local: Local) -> tuple[np.ndarray, np.ndarray]:
     """The diagonals of J'J and of the rest of the curvature."""
     size, height, target = local.layout.size, _height(local), local.target
-    cost = height * size * (1 if _is_by_row(target) else target.num_observations)
+    cost = height * size * (1 if _is_by_row(local, height) else target.num_observations)
     if cost <= _EXACT_DIAGONAL:
         observed = sum(_blocks(local, height, squared=True), np.zeros(size))
     else:
@@ -146,7 +148,7 @@ def _rest_diagonal(local: Local) -> np.ndarray:
         result[part] = rows[np.arange(len(part)), part]
     rng = np.random.default_rng(0)
     for name in large:
-        part, signs = layout.slices[name], np.zeros((8, layout.size), local.vector.dtype)
-        signs[:, part] = rng.choice([-1, 1], (8, sizes[name]))
-        result[part] = np.mean(signs * np.asarray(_rest_products(local, signs)), axis=0)[part]
+        site, signs = layout.slices[name], np.zeros((8, layout.size), local.vector.dtype)
+        signs[:, site] = rng.choice([-1, 1], (8, sizes[name]))
+        result[site] = np.mean(signs * np.asarray(_rest_products(local, signs)), axis=0)[site]
     return result

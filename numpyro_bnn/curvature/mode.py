@@ -24,15 +24,18 @@ def default_num_steps(target: Target) -> int:
 
 def flatten(tree: Any) -> np.ndarray:
     """A pytree's leaves as one float64 vector on the host."""
-    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)] or [[]]).astype(np.float64)
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)] or [np.zeros(0)]).astype(
+        np.float64
+    )
 
 
 def unflatten(vector: np.ndarray, like: Any) -> Any:
     """The inverse of `flatten`."""
     leaves, treedef = jax.tree.flatten(like)
     parts = np.split(vector, np.cumsum([leaf.size for leaf in leaves])[:-1])
-    return treedef.unflatten(
-        [part.reshape(x.shape).astype(x.dtype) for part, x in zip(parts, leaves, strict=True)]
+    return jax.tree.unflatten(
+        treedef,
+        [part.reshape(x.shape).astype(x.dtype) for part, x in zip(parts, leaves, strict=True)],
     )
 
 
@@ -84,16 +87,17 @@ class Search:
         free = jax.device_get({name: x for name, x in point.items() if name not in held})
         scales = jax.device_get(self.target.step_scales())
         units = flatten(jax.tree.map(np.full_like, free, {name: scales[name] for name in free}))
-        start, best = flatten(free), [np.inf, point]
+        start, lowest, best = flatten(free), np.inf, point
 
         def objective(step: np.ndarray) -> tuple[float, np.ndarray]:
+            nonlocal lowest, best
             moved = point | unflatten(start + units * step, free)
             energy, gradient = self.evaluate(moved)
             slope = units * flatten({name: gradient[name] for name in free})
             if not (np.isfinite(energy) and np.isfinite(slope).all()):
-                return min(best[0], 1e30) + 1e3, np.zeros_like(slope)  # The line search backs off.
-            if energy <= best[0]:
-                best[:] = energy, moved
+                return min(lowest, 1e30) + 1e3, np.zeros_like(slope)  # The line search backs off.
+            if energy <= lowest:
+                lowest, best = energy, moved
             return energy, slope
 
         options = {"maxiter": max_steps, "maxfun": 2 * max_steps + 10, "ftol": 0.0, "gtol": 1e-8}
@@ -101,4 +105,4 @@ class Search:
             scipy.optimize.minimize(
                 objective, np.zeros_like(start), jac=True, method="L-BFGS-B", options=options
             )
-        return best[1]
+        return best

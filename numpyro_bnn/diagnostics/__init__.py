@@ -10,4 +10,26 @@ from numpyro_bnn.diagnostics.report import Problem, Report
 from numpyro_bnn.diagnostics.scaling import scale_prior
 from numpyro_bnn.diagnostics.sweep import ScaleSweep, choose_scale, scale_sweep
 
-__all__ = ["ClassCorrelation","Problem","Report","ScaleSweep","accuracy","brier","choose_scale","class_correlation","class_dominance","coverage","crps","diagnose","ece","nll","prior_check","prior_predict","rmse","scale_prior","scale_sweep","scores","to_arviz"]
+__all__ = [
+    "ClassCorrelation",
+    "Problem",
+    "Report",
+    "ScaleSweep",
+    "accuracy",
+    "brier",
+    "choose_scale",
+    "class_correlation",
+    "class_dominance",
+    "coverage",
+    "crps",
+    "diagnose",
+    "ece",
+    "nll",
+    "prior_check",
+    "prior_predict",
+    "rmse",
+    "scale_prior",
+    "scale_sweep",
+    "scores",
+    "to_arviz",
+]

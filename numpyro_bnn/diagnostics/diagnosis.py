@@ -10,6 +10,7 @@ from numpyro_bnn.diagnostics.modes import check_laplace, check_point
 from numpyro_bnn.diagnostics.report import Report
 from numpyro_bnn.diagnostics.variational import check_variational
 from numpyro_bnn.posterior import Draws, Posterior
+from numpyro_bnn.posterior.posterior import refreshed
 
 _CHECKS = {
     "mcmc": check_chains,
@@ -31,11 +32,14 @@ def diagnose(posterior: Posterior, rng_key: jax.Array) -> Report:
             f"`posterior` must be a `Posterior`, got {type(posterior).__name__}. Wrap a stock "
             "result with `Posterior.from_mcmc` or `Posterior.from_svi`."
         )
+    posterior = refreshed(posterior)
     rng_key, held, findings = as_key(rng_key), posterior.distribution, Findings()
     numbers = [held.values if isinstance(held, Draws) else held, posterior.target.params]
     if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(numbers)):
         findings.flag(
-            "not_finite", "The posterior holds NaN.", "Take smaller steps, and standardise the inputs."
+            "not_finite",
+            "The posterior holds NaN.",
+            "Take smaller steps, and standardise the inputs.",
         )
     elif posterior.kind in _CHECKS:
         _CHECKS[posterior.kind](posterior, rng_key, findings)

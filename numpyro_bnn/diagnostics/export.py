@@ -1,6 +1,8 @@
 """The one converter to ArviZ, for both of its generations."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,7 +16,7 @@ from numpyro_bnn.diagnostics.pointwise import Pointwise
 from numpyro_bnn.linalg import Gaussian
 from numpyro_bnn.posterior import Draws, Posterior, mixture
 from numpyro_bnn.posterior.forward import Forward, on_training_data
-from numpyro_bnn.posterior.posterior import linearization_center
+from numpyro_bnn.posterior.posterior import linearization_center, refreshed
 
 Dims = Sequence[str | None]
 Variables = dict[str, tuple[np.ndarray, Dims]]
@@ -39,6 +41,7 @@ def to_arviz(posterior: Posterior, rng_key: jax.Array, *, num_samples: int | Non
             ``posterior.default_num_samples``.
     """
     check_count("num_samples", num_samples, optional=True)
+    posterior = refreshed(posterior)
     draw_key, forward_key, predictive_key, prior_key = jax.random.split(as_key(rng_key), 4)
     target, structure = posterior.target, posterior.target.structure
     vectors, stats = _draws(posterior, draw_key, num_samples)
@@ -51,18 +54,21 @@ def to_arviz(posterior: Posterior, rng_key: jax.Array, *, num_samples: int | Non
             for name, x in jax.device_get(values).items()
         }
 
-    points = Pointwise(target, on_training_data(target, linearization_center(posterior)), pooled, forward_key)
-    predictive = _predictive(posterior, pooled, predictive_key)
-    groups = {
-        "posterior": labelled(on_training_data(target).values(pooled, forward_key, parameters), leading),
+    forward = on_training_data(target, linearization_center(posterior))
+    points = Pointwise(target, forward, pooled, forward_key)
+    predictive = _predictive(target, forward, pooled, predictive_key)
+    groups: dict[str, Variables] = {
+        "posterior": labelled(
+            on_training_data(target).values(pooled, forward_key, parameters), leading
+        ),
         "log_likelihood": labelled(points.log_likelihood, leading),
         "posterior_predictive": labelled(predictive, leading),
         "sample_stats": {name: (x, ()) for name, x in stats.items()},
     }
-    if prior := _prior(target, prior_key, min(len(pooled), _PRIOR_DRAWS)):
-        count = (1, min(len(pooled), _PRIOR_DRAWS))
-        groups["prior"] = labelled({name: prior[name] for name in parameters}, count)
-        groups["prior_predictive"] = labelled({name: prior[name] for name in observed}, count)
+    count = min(len(pooled), _PRIOR_DRAWS)
+    prior, prior_predictive = _prior(target, prior_key, count)
+    groups["prior"] = labelled(prior, (1, count))
+    groups["prior_predictive"] = labelled(prior_predictive, (1, count))
     values = {name: x[None] for name, x in points.values.items() if name in observed}
     groups["observed_data"], groups["constant_data"] = labelled(values, ()), _constants(target)
 
@@ -113,30 +119,28 @@ def _energies(target: Target, vectors: jax.Array) -> jax.Array:
     return jax.lax.map(lambda vector: target.energy(target.layout.unravel(vector)), vectors)
 
 
-def _predictive(posterior: Posterior, vectors: np.ndarray, rng_key: jax.Array) -> dict[str, Any]:
-    structure, center = posterior.target.structure, linearization_center(posterior)
-    names = structure.names("observed")
-    forward = on_training_data(posterior.target, center, fresh=names)
-    try:
-        if center is None:
-            return forward.values(vectors, rng_key, names)
-        stacked = forward.distributions(vectors, rng_key, names)
-        return {
-            name: mixture.sample(stacked[name], structure.by_name[name].shape, key)
-            for name, key in zip(names, jax.random.split(rng_key, len(names)), strict=True)
-        }
-    except NotImplementedError:  # A likelihood that has a density but no sampler.
-        return {}
+def _predictive(target: Target, forward: Forward, vectors: Any, rng_key: jax.Array) -> Any:
+    """Fresh draws of each observed site. The others keep their values, as in `predict`."""
+    draws = {}
+    for i, name in enumerate(target.structure.names("observed")):
+        with contextlib.suppress(NotImplementedError):  # It has a density, but no sampler.
+            stacked = replace(forward, fresh=(name,)).distributions(vectors, rng_key, (name,))[name]
+            shape = target.structure.by_name[name].shape
+            draws[name] = mixture.sample(stacked, shape, jax.random.fold_in(rng_key, 2**31 - 1 - i))
+    return draws
 
 
-def _prior(target: Target, rng_key: jax.Array, count: int) -> dict[str, Any]:
-    structure = target.structure
-    forward = Forward(target.call, target.params, None, Layout((), ()), structure.names("observed"))
-    names = structure.names("latent", "deterministic", "observed")
+def _prior(target: Target, rng_key: jax.Array, count: int) -> tuple[Any, Any]:
+    """Prior draws of the parameters, and of the observed sites under them."""
+    forward, vectors = (
+        Forward(target.call, target.params, None, Layout((), ())),
+        np.zeros((count, 0)),
+    )
     try:
-        return forward.values(np.zeros((count, 0), np.float32), rng_key, names)
-    except NotImplementedError:
-        return {}
+        values = forward.values(vectors, rng_key, target.structure.names("latent", "deterministic"))
+    except NotImplementedError:  # An improper prior.
+        return {}, {}
+    return values, _predictive(target, forward, vectors, rng_key)
 
 
 def _constants(target: Target) -> Variables:

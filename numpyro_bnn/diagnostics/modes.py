@@ -92,7 +92,9 @@ def _check_linearization(posterior: Posterior, rng_key: jax.Array, findings: Fin
         each = [logsumexp(x, axis=0)[points.kept[n]] for n, x in points.log_likelihood.items()]
         return float(np.mean(np.concatenate([np.ravel(x) for x in each])))
 
-    findings.stats["linearization_gap"] = gap = log_density(linearization_center(posterior)) - log_density(None)
+    findings.stats["linearization_gap"] = gap = log_density(
+        linearization_center(posterior)
+    ) - log_density(None)
     if not gap <= _MAX_GAP:
         findings.flag(
             "linearization_gap",

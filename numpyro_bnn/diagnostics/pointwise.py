@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.dependence import moving_observations
 from numpyro_bnn.core.families import mask_of, unwrap
 from numpyro_bnn.core.sites import Site
 from numpyro_bnn.core.target import Target
@@ -35,7 +36,9 @@ def _observations(forward: Forward, vector: jax.Array, names: tuple[str, ...]) -
         fn, value = trace[name]["fn"], trace[name]["value"]
         shape = jnp.broadcast_shapes(jnp.shape(value), fn.shape())
         mask = mask_of(fn)
-        mask = jnp.broadcast_to(True if mask is None else mask, shape[: len(shape) - unwrap(fn).event_dim])
+        mask = jnp.broadcast_to(
+            True if mask is None else mask, shape[: len(shape) - unwrap(fn).event_dim]
+        )
         found[name] = jnp.broadcast_to(value, shape), mask
     return found
 
@@ -55,10 +58,13 @@ class Pointwise:
         names = target.likelihood
         self.stacked = forward.distributions(vectors, rng_key, names)
         observations = jax.device_get(_observations(forward, vectors[0], names))
+        moving = tuple(name for name in moving_observations(target) if name in names)
+        moved = forward.values(vectors, rng_key, moving) if moving else {}
         self.values, self.kept, self.log_likelihood = {}, {}, {}
         for name in names:
             value, mask = observations[name]
-            each = np.asarray(mixture.log_probs(self.stacked[name], value))
+            values = moved[name] if name in moved else value[None]
+            each = np.asarray(mixture.log_probs(self.stacked[name], values))
             axes = _axes_of_a_point(target.structure.by_name[name], value.ndim, mask.ndim)
             self.values[name], self.kept[name] = value, mask.any(axis=axes)
             self.log_likelihood[name] = np.where(mask, each, 0).sum(axis=tuple(a + 1 for a in axes))

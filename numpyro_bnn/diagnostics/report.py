@@ -52,5 +52,7 @@ class Report:
         lines += [f"  {name:<{width}}  {value:.4g}" for name, value in self.stats.items()]
         entries = [f"[{problem.code}] {problem}" for problem in self.problems]
         entries += [f"Note: {note}" for note in self.notes]
-        lines += [textwrap.fill(e, 100, initial_indent="  ", subsequent_indent="    ") for e in entries]
+        lines += [
+            textwrap.fill(e, 100, initial_indent="  ", subsequent_indent="    ") for e in entries
+        ]
         return "\n".join(lines)

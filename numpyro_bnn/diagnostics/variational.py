@@ -24,6 +24,18 @@ from numpyro_bnn.posterior import Posterior
 
 _TOLERANCE = 0.25
 _GROUPS = 8
+_CHECKS = (
+    (
+        "mean_error",
+        "mean_not_converged",
+        "The means of site {!r} are about {:.2g} standard deviations from their optimum.",
+    ),
+    (
+        "variance_error",
+        "variances_not_learned",
+        "The variances of site {!r} were not learned: they miss the curvature by about {:.0%}.",
+    ),
+)
 
 
 @compiled
@@ -80,7 +92,9 @@ def check_variational(posterior: Posterior, rng_key: jax.Array, findings: Findin
     draw_key, batch_key = jax.random.split(rng_key)
     vectors = posterior.sample_unconstrained(draw_key, count // _GROUPS * _GROUPS)
     groups = vectors.reshape(_GROUPS, -1, size)
-    means = np.asarray(_group_means(target, groups, mean, std, batch_key, isinstance(held, Gaussian)))
+    means = np.asarray(
+        _group_means(target, groups, mean, std, batch_key, isinstance(held, Gaussian))
+    )
     if not np.isfinite(means).all():
         findings.flag(
             "not_finite",
@@ -89,11 +103,7 @@ def check_variational(posterior: Posterior, rng_key: jax.Array, findings: Findin
         )
         return
 
-    checks = [
-        ("mean_error", "mean_not_converged", "The means of site {!r} are about {:.2g} standard deviations from their optimum."),
-        ("variance_error", "variances_not_learned", "The variances of site {!r} were not learned: they miss the curvature by about {:.0%}."),
-    ]  # fmt: skip
-    for i, (stat, code, message) in enumerate(checks):
+    for i, (stat, code, message) in enumerate(_CHECKS):
         biases = {name: _bias(means[:, i, part]) for name, part in target.layout.slices.items()}
         worst = max(biases, key=lambda name: biases[name][::-1])
         findings.stats[stat] = biases[worst][0]

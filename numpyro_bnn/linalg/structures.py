@@ -1,7 +1,7 @@
 """Ways to hold a covariance S S' through its root S. Vectors lie along the last axis."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ class Structure(Protocol):
 class Diagonal:
     """Independent coordinates, given by their precisions."""
 
-    precision: jax.Array
+    precision: Any
 
     def color(self, noise: jax.Array) -> jax.Array:
         return noise / jnp.sqrt(self.precision)
@@ -55,7 +55,7 @@ class Diagonal:
 class Dense:
     """A full precision L L', given by its lower Cholesky factor L. The root S is inv(L')."""
 
-    precision_tril: jax.Array
+    precision_tril: Any
 
     def _solve(self, vectors: jax.Array, transpose: bool) -> jax.Array:
         columns = vectors.reshape(-1, vectors.shape[-1]).T

@@ -73,7 +73,7 @@ class TargetKernel(MCMCKernel):
         )
         target.require_latents(type(self).__name__)
         with jax.core.eval_context():  # Each chain gets here alone, and all must get the same.
-            target, start = fit_params(target, jax.random.key(0))
+            target = fit_params(target, jax.random.key(0))
         self._sampler = self._build_sampler(target)
         if init_params:
             self._sampler = replace(self._sampler, warm_start=False)  # type: ignore[type-var]
@@ -81,7 +81,7 @@ class TargetKernel(MCMCKernel):
 
         def split(rng_key: jax.Array, given: Position) -> tuple[jax.Array, Position]:
             rng_key, init_key = jax.random.split(as_key(rng_key))
-            z = start or target.init(init_key)
+            z = target.init(init_key)
             return rng_key, z | {name: _checked(name, x, z) for name, x in given.items()}
 
         batched = not is_prng_key(rng_key)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from numpyro.infer.hmc import hmc
 
+from numpyro_bnn.core.dependence import prior_scale_sites
 from numpyro_bnn.core.descent import Descent, adam_init, descend
-from numpyro_bnn.core.hierarchy import prior_scale_sites
 from numpyro_bnn.core.noise import subkey
 from numpyro_bnn.core.options import check_count, check_fraction, check_positive
 from numpyro_bnn.core.target import Target

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import optax
 
 from numpyro_bnn.core import descent, noise
-from numpyro_bnn.core.hierarchy import prior_scale_sites
+from numpyro_bnn.core.dependence import prior_scale_sites
 from numpyro_bnn.core.options import check_count, check_positive
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
@@ -47,6 +47,8 @@ class SGLDState(NamedTuple):
         stiffness: The step size times the largest curvature, when last measured.
         excess_variance: The fraction by which minibatch noise inflates the variance.
         center: A running mean of the position, where the next anchor goes.
+        safe: The last position from which a whole transition went well.
+        energy_noise: How much the energy changes from one step to the next.
     """
 
     i: jax.Array
@@ -62,6 +64,8 @@ class SGLDState(NamedTuple):
     moments: Any
     scales: Position
     center: Position | None
+    safe: Position
+    energy_noise: jax.Array
     batch_key: jax.Array
     rng_key: jax.Array
 
@@ -109,6 +113,8 @@ class Langevin:
             moments=descent.adam_init(z),
             scales=scales,
             center=latent if anchored else None,
+            safe=z,
+            energy_noise=zero + jnp.inf,
             batch_key=batch_key,
             rng_key=rng_key,
         )
@@ -117,14 +123,17 @@ class Langevin:
         tune_key, move_key = noise.subkeys(noise.subkey(state.rng_key, state.i + 1), 2)
         first = int(_ADAM_SHARE * num_warmup) if self.warm_start else 0
         interval = max((num_warmup - first) // _TUNINGS, 1)
-        is_due = (i == first) | ((i > first) & (i < num_warmup) & ((i - first) % interval == 0))
+        # The curvature changes fastest just after Adam, while the chain heats up.
+        since = i - first
+        is_due = (since % interval == 0) | (since & (since - 1) == 0)
+        is_due = (since == 0) | (is_due & (i < num_warmup))
 
         def sample(state: SGLDState) -> SGLDState:
             state = jax.lax.cond(
                 is_due, lambda s: self._tune(target, s, tune_key, i == first), lambda s: s, state
             )
             rate = descent.LEARNING_RATE * descent.decay(i - first, max(num_warmup - first, 1))
-            return self._diffuse(target, state, move_key, rate, i >= num_warmup)
+            return self._diffuse(target, state, move_key, rate)
 
         def optimize(state: SGLDState) -> SGLDState:
             return self._optimize(target, state, first * self.steps_per_sample)
@@ -144,7 +153,7 @@ class Langevin:
         held = prior_scale_sites(target)
         search = descent.Descent(target, held, state.scales, state.batch_key, num_steps)
         z, moments, energy = descent.descend(search, state.z, state.moments, self.steps_per_sample)
-        return state._replace(z=z, moments=moments, minibatch_energy=energy)
+        return state._replace(z=z, safe=z, moments=moments, minibatch_energy=energy)
 
     def _tune(
         self, target: Target, state: SGLDState, rng_key: jax.Array, is_first: jax.Array
@@ -184,7 +193,7 @@ class Langevin:
         return jnp.where(is_first, new, jnp.minimum(new, jnp.sqrt(new * old)))
 
     def _diffuse(
-        self, target: Target, state: SGLDState, rng_key: jax.Array, rate: Any, is_sampling: Any
+        self, target: Target, state: SGLDState, rng_key: jax.Array, rate: Any
     ) -> SGLDState:
         latent, size = _latent(target, state.z), state.step_size
         draws = _draw_noise(rng_key, latent, (self.steps_per_sample,))
@@ -209,19 +218,25 @@ class Langevin:
         (z, last, moments), energies = jax.lax.scan(
             step, (state.z, state.last_noise, moments), (self._batches(target, state), draws)
         )
-        # The energy of an unstable chain grows geometrically; no minibatch's noise does that.
-        start = jnp.abs(energies[0]) + jnp.abs(state.minibatch_energy) + target.layout.size
-        exploded = is_sampling & (energies[-1] - energies[0] > 1e3 * start + 1e4)
+        # Heating up raises the energy by half a nat for each value. Far more is an instability.
+        is_new = jnp.isinf(state.energy_noise)
+        before = jnp.where(is_new, energies[0], state.minibatch_energy)
+        changes = jnp.abs(jnp.diff(energies, prepend=before))
+        usual = jnp.where(is_new, jnp.mean(changes[:4]), state.energy_noise)
+        allowed = 100 + 2 * target.layout.size + (50 if len(energies) > 3 else 1000) * usual
         is_finite = jnp.isfinite(energies).all() & jnp.isfinite(optax.tree.sum(z))
-        diverging = exploded | ~is_finite
-        return state._replace(
-            z=optax.tree.where(diverging, state.z, z),
-            last_noise=last,
+        diverging = ~is_finite | (jnp.min(energies[-4:]) - before > allowed)
+        went_well = state._replace(
+            z=z,
+            safe=state.z,
             moments=moments if self.learns_params else state.moments,
-            minibatch_energy=jnp.where(diverging, state.minibatch_energy, energies[-1]),
-            diverging=diverging,
-            step_size=jnp.where(diverging, size / 2, size),
+            minibatch_energy=energies[-1],
+            energy_noise=0.8 * usual + 0.2 * jnp.mean(changes),
         )
+        # The transition before may have ended badly, as its last position was not evaluated.
+        undone = state._replace(z=state.safe, step_size=size / 2)
+        state = jax.lax.cond(diverging, lambda: undone, lambda: went_well)
+        return state._replace(last_noise=last, diverging=diverging)
 
 
 def default_steps_per_sample(target: Target) -> int:

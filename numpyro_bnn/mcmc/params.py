@@ -6,7 +6,6 @@ import jax
 
 from numpyro_bnn.core.loop import iterate, progress
 from numpyro_bnn.core.target import Target
-from numpyro_bnn.core.types import Position
 from numpyro_bnn.mcmc.langevin import Langevin
 from numpyro_bnn.mcmc.sampler import init_chains, step_chains
 
@@ -19,17 +18,10 @@ def _step(context: tuple[Langevin, Target, int], state: Any) -> tuple[Any, jax.A
     return state, state.minibatch_energy
 
 
-def fit_params(
-    target: Target, rng_key: jax.Array, progress_bar: bool = False
-) -> tuple[Target, Position | None]:
-    """Sets the ``param`` sites by stochastic EM on a Langevin chain.
-
-    Returns:
-        The target with them, and the chain's last position, which suits them as a random start
-        would not. That is None if the model has no such sites.
-    """
+def fit_params(target: Target, rng_key: jax.Array, progress_bar: bool = False) -> Target:
+    """The target with any ``param`` sites set by stochastic EM on a Langevin chain."""
     if not target.params:
-        return target, None
+        return target
     init_key, chain_key = jax.random.split(rng_key)
     sampler = Langevin(_STEPS_EACH, learns_params=True)
     count = 1000 if target.layout.size <= 1000 else max(200, int(target.batches_per_epoch))
@@ -38,4 +30,4 @@ def fit_params(
         state, _ = iterate(
             _step, (sampler, target, count), state, count, bar, steps_each=_STEPS_EACH
         )
-    return target.with_params(state.z), {name: state.z[name] for name in target.layout.names}
+    return target.with_params(state.z)

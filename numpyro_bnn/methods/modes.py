@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
+from numpyro_bnn.core.dependence import prior_scale_sites
 from numpyro_bnn.core.descent import LEARNING_RATE
-from numpyro_bnn.core.hierarchy import prior_scale_sites
 from numpyro_bnn.core.loop import progress
 from numpyro_bnn.core.options import check_count, check_positive
 from numpyro_bnn.core.target import Target

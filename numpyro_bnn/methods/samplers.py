@@ -155,8 +155,8 @@ def _run_chains(
     what = f"{num_chains} x {num_draws:,} draws of {size:,} values"
     check_memory(8.0 * num_chains * num_draws * size, what, "Keep fewer draws or chains.")
     params_key, init_key, chain_key = jax.random.split(rng_key, 3)
-    target, start = fit_params(target, params_key, progress_bar)
-    starts = [start or target.init(key) for key in jax.random.split(init_key, num_chains)]
+    target = fit_params(target, params_key, progress_bar)
+    starts = [target.init(key) for key in jax.random.split(init_key, num_chains)]
     keys, count = jax.random.split(chain_key, num_chains), num_warmup + num_draws
 
     with progress(num_chains * count * steps_each, name, progress_bar) as bar:

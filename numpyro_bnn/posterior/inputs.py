@@ -24,12 +24,12 @@ class Inputs:
 
     Attributes:
         forward: Its forward map, which ignores any labels among the inputs.
-        structure: Its sites on these inputs.
+        site: The predicted site, as it is on these inputs.
         doubtful: Inputs with non-finite entries that the model might pass over.
     """
 
     forward: Forward
-    structure: Structure
+    site: Site
     doubtful: dict[str, np.ndarray]
 
 
@@ -37,36 +37,52 @@ def bind_inputs(
     target: Target,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any] | None,
+    site: str | None,
     center: jax.Array | None,
 ) -> Inputs:
-    """Checks new inputs against a target. With no arguments, the target's own are used."""
-    observed = target.structure.names("observed")
-    # `obs_mask` splits site "y" in two, and the model may run without its mask when predicting.
-    stems = [name.removesuffix("_observed") for name in observed if name.endswith("_observed")]
-    fresh = (*observed, *stems, *(f"{stem}_unobserved" for stem in stems))
+    """Checks new inputs against a target. With no arguments, the target's own are used.
+
+    The predicted site ignores any value that it is given. Other observed sites keep theirs, since
+    they may be inputs or conditions, and are drawn only if they have none.
+    """
+    fitted = target.structure
+    chosen = choose_site(fitted, site)
+    fresh = _aliases(fitted, chosen.name) if chosen.kind == "observed" else ()
     if not args and not kwargs:
-        forward = Forward(target.call, target.params, center, target.layout, observed)
-        return Inputs(forward, target.structure, {})
+        forward = Forward(target.call, target.params, center, target.layout, fresh)
+        return Inputs(forward, chosen, {})
 
     model = target.call.unpack()[0]
-    labels = tuple(site.source for site in target.structure.sites if site.source)
-    args, kwargs = _without_labels(model, args, dict(kwargs or {}), labels)
+    sources = tuple(site.source for site in fitted.sites if site.source)
+    labels = (chosen.source,) if chosen.source else ()
+    args, kwargs = _without_labels(model, args, dict(kwargs or {}), sources)
     arguments = Arguments(model, args, kwargs, dict(target.columns))
     sizes = _plate_sizes(target, arguments, labels)
-    inspection = inspect_arguments(arguments, sizes, fresh)
+    optional = tuple(alias for name in fitted.names("observed") for alias in _aliases(fitted, name))
+    inspection = inspect_arguments(arguments, sizes, fresh, optional)
     doubtful = check_data(inspection, ignored=labels)
-    _check_latents(target, inspection.call, inspection.structure, labels, fresh)
-    forward = Forward(
-        inspection.call, target.params, center, target.layout, fresh, tuple(sizes.items())
-    )
-    return Inputs(forward, inspection.structure, doubtful)
+    _check_latents(target, inspection.call, inspection.structure, labels, optional)
+    present = [name for name in fresh or (chosen.name,) if name in inspection.structure.by_name]
+    if not present:
+        raise ModelError(f"On these arguments the model has no site {chosen.name!r}.")
+    chosen = inspection.structure.by_name[present[0]]
+    layout = target.layout
+    forward = Forward(inspection.call, target.params, center, layout, fresh, tuple(sizes.items()))
+    return Inputs(forward, chosen, doubtful)
+
+
+def _aliases(structure: Structure, name: str) -> tuple[str, ...]:
+    """``obs_mask`` splits site "y" in two, and the model may run without its mask to predict."""
+    stem = name.removesuffix("_observed")
+    is_split = stem != name and f"{stem}_unobserved" in structure.by_name
+    return (name, stem, f"{stem}_unobserved") if is_split else (name,)
 
 
 def choose_site(structure: Structure, name: str | None) -> Site:
     """The named site, or the one observed site."""
-    observed = [n for n in structure.names("observed") if not n.endswith("_unobserved")]
+    observed = structure.names("observed")
     valid = [*observed, *structure.names("deterministic")]
-    if name is not None and f"{name}_observed" in observed:
+    if name is not None and name in _aliases(structure, f"{name}_observed"):
         name = f"{name}_observed"
     if name is None and len(observed) == 1:
         name = observed[0]

@@ -17,9 +17,13 @@ def _expanded(base: Any, shape: Shape) -> Any:
 
 
 @compiled
-def log_probs(stacked: Any, value: jax.Array) -> jax.Array:
-    """Each component's log density of each element of ``value``."""
-    return jax.vmap(lambda base: base.log_prob(castable(base, value)))(stacked)
+def log_probs(stacked: Any, values: Any) -> jax.Array:
+    """Each component's log density of each element of its value. One value may serve them all."""
+    shared = len(values) == 1
+    log_prob = jax.vmap(
+        lambda base, x: base.log_prob(castable(base, x)), (0, None if shared else 0)
+    )
+    return log_prob(stacked, values[0] if shared else values)
 
 
 @compiled

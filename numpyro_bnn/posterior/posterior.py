@@ -1,7 +1,7 @@
 """`Posterior`: the result of every method."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 import jax
@@ -16,7 +16,7 @@ from numpyro_bnn.linalg import Gaussian
 from numpyro_bnn.posterior import stock
 from numpyro_bnn.posterior.draws import Draws
 from numpyro_bnn.posterior.forward import on_training_data
-from numpyro_bnn.posterior.inputs import bind_inputs, choose_site
+from numpyro_bnn.posterior.inputs import bind_inputs
 from numpyro_bnn.posterior.prediction import Prediction
 
 Kind = Literal["mcmc", "variational", "laplace", "point", "other"]
@@ -113,7 +113,9 @@ class Posterior:
         vectors = self.sample_unconstrained(rng_key, num_samples)
         arrays = [name for name, x in self.target.params.items() if hasattr(x, "shape")]
         names = self.target.structure.names("latent", "deterministic")
-        return on_training_data(self.target).values(vectors, as_key(rng_key), (*names, *arrays))
+        return on_training_data(refreshed(self).target).values(
+            vectors, as_key(rng_key), (*names, *arrays)
+        )
 
     def predict(
         self,
@@ -137,8 +139,9 @@ class Posterior:
                 posterior does, since its Gaussian is the posterior of that linear model.
         """
         draw_key, forward_key = jax.random.split(as_key(rng_key))
-        inputs = bind_inputs(self.target, args, model_kwargs, linearization_center(self, linearize))
-        chosen = choose_site(inputs.structure, site)
+        center = linearization_center(self, linearize)
+        inputs = bind_inputs(refreshed(self).target, args, model_kwargs, site, center)
+        chosen = inputs.site
         count = self.default_num_samples if num_samples is None else num_samples
         vectors = self.sample_unconstrained(draw_key, count)
         stacked = inputs.forward.distributions(vectors, forward_key, (chosen.name,))[chosen.name]
@@ -191,6 +194,11 @@ class Posterior:
         return cls(
             **stock.read_svi(svi, result, args, model_kwargs, likelihood, num_samples, rng_key)
         )
+
+
+def refreshed(posterior: Posterior) -> Posterior:
+    """The posterior with `Target.refreshed`: call this before the model is traced again."""
+    return replace(posterior, target=posterior.target.refreshed())
 
 
 def linearization_center(posterior: Posterior, linearize: bool | None = None) -> Any:

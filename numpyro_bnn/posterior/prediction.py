@@ -101,7 +101,7 @@ class Prediction:
         """The mixture's log density of each row of ``y``, jointly over a row's outputs."""
         if self._site.kind == "deterministic":
             raise ValueError(f"Site {self.site!r} is deterministic, and so has no density.")
-        each = np.asarray(mixture.log_probs(self._stacked, self.encode(y)))
+        each = np.asarray(mixture.log_probs(self._stacked, self.encode(y)[None]))
         each = each.sum(axis=tuple(range(2, each.ndim)))
         return logsumexp(each, axis=0) - np.log(len(each), dtype=each.dtype)
 

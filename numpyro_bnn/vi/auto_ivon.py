@@ -70,8 +70,8 @@ class AutoIVON(TargetGuide):
 
         def update(handed: Params, state: IVONState) -> IVONState:
             gradient = self._site_params(handed, "loc") | {n: handed[n] for n in state.params}
-            excess, response = self._site_params(handed, "scale"), handed[self._progress][0]
-            return self._rule.update(state, Estimate(gradient, excess, response), num_steps)
+            probe, response = self._site_params(handed, "scale"), handed[self._progress][0]
+            return self._rule.update(state, Estimate(gradient, probe, response), num_steps)
 
         def get_params(state: IVONState) -> Params:
             scale = jax.tree.map(jax.lax.rsqrt, state.precision)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn.core import descent
-from numpyro_bnn.core.hierarchy import prior_scale_sites
+from numpyro_bnn.core.dependence import prior_scale_sites
 from numpyro_bnn.core.options import check_positive
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Batch, Model, Temper
@@ -71,7 +71,9 @@ class AutoLaplace(TargetGuide):
         def update(handed: Params, state: Any) -> Any:
             (point, moments, scales), held = state, prior_scale_sites(self._bound)
             rate = self._learning_rate * descent.decay(moments.count, num_steps)
-            return *descent.adam_update(point, self._point(handed), moments, scales, rate, held), scales
+            return *descent.adam_update(
+                point, self._point(handed), moments, scales, rate, held
+            ), scales
 
         def get_params(state: Any) -> Params:
             point, target = state[0], self._bound

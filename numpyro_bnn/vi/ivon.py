@@ -35,12 +35,13 @@ class Estimate(NamedTuple):
 
     Attributes:
         gradient: Of the expected energy, in the mean and in the ``param`` sites.
-        excess: The curvature over the precision, less 1.
+        probe: From two opposite draws, the curvature over the precision, less 1. From one draw,
+            its noise, with which the update finds that ratio.
         response: The squared length of the gradient's response to the noise, in whitened units.
     """
 
     gradient: Position
-    excess: Position
+    probe: Position
     response: jax.Array
 
 
@@ -120,26 +121,28 @@ class IVON:
             energy, gradient = energies.mean(), jax.tree.map(lambda g: g.mean(axis=0), both)
             whitened = {n: s * (both[n][0] - both[n][1]) / 2 for n, s in scale.items()}
             response = optax.tree.norm(whitened, squared=True)
+            probe = jax.tree.map(lambda y, e: (y - e) * e, whitened, noise)
         else:
             energy, gradient = evaluate(1.0)
-            whitened = {name: s * gradient[name] for name, s in scale.items()}
             gradient |= {name: gradient[name] - noise[name] / s for name, s in scale.items()}
-            response = jnp.zeros(())
-        excess = jax.tree.map(lambda y, e: (y - e) * e, whitened, noise)
+            probe, response = noise, jnp.zeros(())
         log_q = sum(-jnp.sum(jnp.log(s) + 0.5 * noise[n] ** 2) for n, s in scale.items())
         log_q -= 0.5 * np.log(2 * np.pi) * target.layout.size
-        return energy + log_q, Estimate(gradient, excess, response)
+        return energy + log_q, Estimate(gradient, probe, response)
 
     def update(self, state: IVONState, estimate: Estimate, num_steps: Any) -> IVONState:
         """One step of a run of ``num_steps``. An estimate that is not finite is passed over."""
         step, size = state.step, sum(x.size for x in state.mean.values())
         gradient = {name: estimate.gradient[name] for name in state.mean}
         surprise = jax.tree.map(
-            lambda g, u, s: jnp.sum((g - u) ** 2 / s), gradient, state.momentum, state.precision
+            lambda g, u, s: (g - u) * jax.lax.rsqrt(s), gradient, state.momentum, state.precision
         )
+        # Less the momentum, a steep slope no longer drowns what one draw says of the curvature.
+        pairs = self._pairs(state.mean)
+        excess = estimate.probe if pairs else jax.tree.map(jnp.multiply, surprise, estimate.probe)
         # This bounds the largest squared eigenvalue of the whitened Hessian, and holds the
         # minibatch noise too. Its root is what a rate must be small against.
-        roughness = optax.tree.sum(surprise) + jnp.maximum(estimate.response, size)
+        roughness = optax.tree.norm(surprise, squared=True) + jnp.maximum(estimate.response, size)
         ok = jnp.isfinite(roughness)
         roughness = jnp.where(ok, roughness, state.roughness + size)
         rho = self._rho(step, num_steps)
@@ -159,7 +162,7 @@ class IVON:
             newton = momentum / ((1 - _BETA1 ** (step + 1)) * precision)
             return mean - jnp.clip(rate * newton, -limit, limit)
 
-        precision = jax.tree.map(learn, state.precision, estimate.excess)
+        precision = jax.tree.map(learn, state.precision, excess)
         momentum = jax.tree.map(
             lambda u, g: jnp.where(ok, _BETA1 * u + (1 - _BETA1) * g, u), state.momentum, gradient
         )

@@ -127,3 +127,13 @@ def test_arviz_converts_a_stock_run_of_a_subsampled_model(key):
     data = az.from_numpyro(mcmc, log_likelihood=True)
     assert data.log_likelihood["y"].shape == (1, 20, 1000)
     assert "lp" not in data.sample_stats
+
+
+def test_a_site_without_a_plate_has_a_predictive_for_each_row(key):
+    def model(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal()), 1), obs=y)
+
+    data = bnn.to_arviz(fit(model, Y, method="ivon"), key, num_samples=50)
+    for group in (data.posterior_predictive, data.prior_predictive):
+        assert group["y"].shape == (1, 50, len(Y))
+        assert group["y"].values.std(-1).mean() == pytest.approx(1, abs=0.1)

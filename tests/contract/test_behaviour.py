@@ -41,7 +41,9 @@ def test_refits_and_temperatures_share_one_compile(method, key, compiles):
         posterior = fit(linear, x, y, method=method, seed=seed, temperature=temperature)
         mean, precision = linear_posterior(x, y, temperature)
         spread = np.sqrt(np.einsum("ni,ij,nj->n", x, np.linalg.inv(precision), x))
-        np.testing.assert_allclose((posterior.predict(key, x).mean - x @ mean) / spread, 0, atol=0.25)
+        np.testing.assert_allclose(
+            (posterior.predict(key, x).mean - x @ mean) / spread, 0, atol=0.25
+        )
 
     cycle(0, 1.0)
     gc.collect()
@@ -70,7 +72,9 @@ def test_predictions(method, key):
     with_labels = posterior.predict(key, new, np.full(8, np.nan))
     np.testing.assert_array_equal(with_labels.mean, prediction.mean)
     assert np.isfinite(with_labels.sample(key)).all()
-    np.testing.assert_allclose(posterior.predict(key, new[5:2:-1]).std, prediction.std[5:2:-1], 1e-4)
+    np.testing.assert_allclose(
+        posterior.predict(key, new[5:2:-1]).std, prediction.std[5:2:-1], 1e-4
+    )
 
 
 def discrete(y):

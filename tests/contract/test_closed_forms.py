@@ -40,7 +40,9 @@ def gamma_poisson(counts):
 def test_positive_site_and_unit_gaussian_at_each_temperature(method, temper, key):
     counts = np.array([5, 3, 7, 4, 6, 5, 2, 8])
     for temperature in (0.1, 1, 4):
-        posterior = fit(gamma_poisson, counts, method=method, temperature=temperature, temper=temper)
+        posterior = fit(
+            gamma_poisson, counts, method=method, temperature=temperature, temper=temper
+        )
         draws = posterior.sample(key, 4000)
         heat = temperature if temper == "posterior" else 1
         shape = 59 / heat + counts.sum() / temperature + 1

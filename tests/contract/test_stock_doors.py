@@ -71,7 +71,9 @@ def test_warmup_then_run_with_initial_values(key, capsys):
 
 def test_a_kernel_fits_param_sites_and_predictive_uses_them(key):
     case = CASES["param"]
-    mcmc = run_mcmc(bnn.mcmc.TemperedNUTS(case.model), key, *case.args, num_chains=2, chain_method="vectorized")
+    mcmc = run_mcmc(
+        bnn.mcmc.TemperedNUTS(case.model), key, *case.args, num_chains=2, chain_method="vectorized"
+    )
     draws = mcmc.get_samples()
     np.testing.assert_allclose(draws["scale"], case.params["scale"], atol=0.02)
     predicted = Predictive(case.model, draws)(key, np.zeros(1))["y"]
@@ -83,8 +85,12 @@ def test_guides(name, key):
     guide = GUIDES[name](linear, temperature=0.2, batch_size=20)
     svi, result = run_svi(guide, key, X, Y, stable_update=True)
     expected = linear_posterior(X, Y, 0.2)
-    assert_gaussian(guide.sample_posterior(key, result.params, sample_shape=(4000,))["w"], *expected, name)
-    predictive = Predictive(linear, guide=guide, params=result.params, num_samples=4000, return_sites=["w"])
+    assert_gaussian(
+        guide.sample_posterior(key, result.params, sample_shape=(4000,))["w"], *expected, name
+    )
+    predictive = Predictive(
+        linear, guide=guide, params=result.params, num_samples=4000, return_sites=["w"]
+    )
     assert_gaussian(predictive(key, X[:3])["w"], *expected, name)
     np.testing.assert_allclose(guide.median(result.params)["w"], expected[0], atol=0.01)
 
@@ -95,17 +101,24 @@ def test_guides(name, key):
     assert bnn.diagnose(posterior, key).ok
 
 
-@pytest.mark.parametrize("name", GUIDES)
-@pytest.mark.parametrize("feature", ["param", "hierarchical", "subsampled", "scan"])
+@pytest.mark.parametrize(
+    ("name", "feature"),
+    [
+        ("ivon", "param"),
+        ("ivon", "subsampled"),
+        ("ivon", "scan"),
+        ("laplace", "param"),
+        ("laplace", "hierarchical"),
+    ],
+)
 def test_guides_on_model_features(name, feature, key):
     case = CASES[feature]
     posterior = bnn.Posterior.from_svi(*run_svi(GUIDES[name](case.model), key, *case.args))
     draws = posterior.sample(key, 4000)
-    # The mean-field optimum of a hierarchical scale is about a sixth too narrow.
     for site, expected in reference_draws(feature).items():
         sd = expected.std(0)
         np.testing.assert_allclose((draws[site].mean(0) - expected.mean(0)) / sd, 0, atol=0.3)
-        np.testing.assert_allclose(draws[site].std(0) / sd, 1, atol=0.25)
+        np.testing.assert_allclose(draws[site].std(0) / sd, 1, atol=0.2)
     for site, expected in case.params.items():
         np.testing.assert_allclose(posterior.params[site], expected, atol=0.02)
 

@@ -11,7 +11,7 @@ from cases import CASES, fit, linear, linear_posterior, regression_data, subsamp
 from numpyro.infer.util import potential_energy
 
 from numpyro_bnn import Target, handlers
-from numpyro_bnn.core.hierarchy import prior_scale_sites
+from numpyro_bnn.core.dependence import prior_scale_sites
 
 X, Y = regression_data(103)
 POINT = {"w": jnp.array([0.3, -0.2, 1.0])}
@@ -108,7 +108,9 @@ def test_an_argument_with_as_many_entries_as_rows_is_not_sliced(key):
     "mix", [lambda x: x - x.mean(0), lambda x: jnp.cumsum(x, 0), lambda x: x / len(x)]
 )
 def test_rows_that_depend_on_each_other_cannot_be_minibatched(mix):
-    with pytest.raises(ValueError, match=r"'y' is not a sum over rows.*which arguments are per-row"):
+    with pytest.raises(
+        ValueError, match=r"'y' is not a sum over rows.*which arguments are per-row"
+    ):
         Target.from_model(lambda x, y: linear(mix(x), y), X, Y, batch_size=10)
 
 
@@ -116,7 +118,10 @@ def test_rows_that_depend_on_each_other_cannot_be_minibatched(mix):
     "convert",
     [
         lambda x, y: (pd.DataFrame(x), pd.Series(y, index=np.arange(len(y))[::-1])),
-        lambda x, y: (pd.DataFrame(x).astype({0: "Int64", 1: float}), pd.Series(y, dtype="Float64")),
+        lambda x, y: (
+            pd.DataFrame(x).astype({0: "Int64", 1: float}),
+            pd.Series(y, dtype="Float64"),
+        ),
         lambda x, y: (x.tolist(), y.tolist()),
         lambda x, y: (x.astype(np.int64), y),
         lambda x, y: (jnp.asarray(x), jnp.asarray(y)),
@@ -182,3 +187,36 @@ def test_a_wide_prior_does_not_saturate_the_first_network(key):
 )
 def test_prior_scales_are_found(name, expected):
     assert prior_scale_sites(Target.from_model(CASES[name].model, *CASES[name].args)) == expected
+
+
+def test_a_prior_scale_is_found_under_a_truncation():
+    def model():
+        width = numpyro.sample("width", dist.HalfNormal())
+        numpyro.sample("w", dist.TruncatedNormal(0, width, low=-1.0))
+
+    assert prior_scale_sites(Target.from_model(model)) == ("width",)
+
+
+def test_a_hinge_is_scaled_only_if_it_reads_the_rows(key):
+    def model(x, y):
+        w = numpyro.sample("w", dist.Normal())
+        numpyro.factor("penalty", -jax.nn.relu(w - 50))
+        numpyro.factor("loss", -jnp.sum(jax.nn.relu(w - 50 + 0 * x[:, 0])))
+        numpyro.sample("y", dist.Normal(0 * w, 1), obs=y)
+
+    target = Target.from_model(model, X, Y, batch_size=10)
+    log_prior = target.log_density({"w": 51.0}, target.draw_batch(key)).log_prior
+    np.testing.assert_allclose(log_prior - dist.Normal().log_prob(51.0), -1 - 103, rtol=1e-4)
+
+
+def test_a_plate_whose_indices_are_not_used(key):
+    def model(x, y, subsample_size):
+        w = numpyro.sample("w", dist.Normal(0, 2).expand([3]).to_event(1))
+        with numpyro.plate("data", len(x), subsample_size=subsample_size):
+            numpyro.sample("y", dist.Normal(x @ w, 0.5), obs=y)
+
+    x, y = regression_data(300)
+    variance = fit(model, x, y, 300, method="laplace").distribution.variance()
+    np.testing.assert_allclose(variance, np.diag(np.linalg.inv(linear_posterior(x, y)[1])), 1e-3)
+    with pytest.raises(ValueError, match="'y' lies in a subsampled plate"):
+        Target.from_model(model, x, y, 1)

@@ -14,14 +14,24 @@ from numpyro_bnn.curvature.local import Local
 FAMILIES = {
     "normal": lambda f: dist.Normal(f[..., 0], jax.nn.softplus(f[..., 1])),
     "student_t": lambda f: dist.StudentT(3 * jnp.exp(f[..., 2]), f[..., 0], jnp.exp(f[..., 1])),
-    "student_t_light": lambda f: dist.StudentT(25 * jnp.exp(f[..., 2]), f[..., 0], jnp.exp(f[..., 1])),
+    "student_t_light": lambda f: dist.StudentT(
+        25 * jnp.exp(f[..., 2]), f[..., 0], jnp.exp(f[..., 1])
+    ),
     "laplace": lambda f: dist.Laplace(f[..., 0], jnp.exp(f[..., 1])),
     "cauchy": lambda f: dist.Cauchy(f[..., 0], jnp.exp(f[..., 1])),
     "bernoulli": lambda f: dist.Bernoulli(probs=jax.nn.sigmoid(f[..., 0] - f[..., 2])),
     "categorical": lambda f: dist.Categorical(logits=f),
     "poisson": lambda f: dist.Poisson(jax.nn.softplus(f[..., 0] + f[..., 1])),
     "several_outputs": lambda f: dist.Normal(f[..., :2], jnp.exp(f[..., 2:])).to_event(1),
-    "gamma": lambda f: dist.Gamma(3 * jnp.exp(f[..., 0]), jnp.exp(f[..., 1])),  # Monte Carlo.
+    "binomial": lambda f: dist.Binomial(20, logits=f[..., 0] - f[..., 2]),
+    # The rest are estimated from draws, each by another route.
+    "gumbel": lambda f: dist.Gumbel(f[..., 0], jnp.exp(f[..., 1])),
+    "multivariate": lambda f: dist.MultivariateNormal(
+        f[..., :2], jnp.exp(f[..., 2, None, None]) * (0.9 + 0.1 * jnp.eye(2))
+    ),
+    "mixture": lambda f: dist.MixtureSameFamily(
+        dist.Categorical(jnp.array([0.3, 0.7])), dist.Normal(f[..., :2] * 4, 1)
+    ),
 }
 W = jnp.array([0.3, -0.2, 0.1])
 
@@ -49,15 +59,15 @@ def test_fisher(name, key):
     observed, rest = matrices.dense(local_of(model, x, y, temperature=2.0))
     sizes = np.sqrt(np.diag(expected)) + 1e-6
     error = (2 * observed - expected) / np.outer(sizes, sizes)
-    np.testing.assert_allclose(error, 0, atol=0.15 if name == "gamma" else 0.06)
+    np.testing.assert_allclose(error, 0, atol=0.2 if name == "gumbel" else 0.06)
     np.testing.assert_allclose(rest, 4 * np.eye(3), atol=1e-5)
 
 
 def nonlinear(x, keep, y):
     w = numpyro.sample("w", dist.StudentT(3, 0, 0.5).expand([3]))
-    with numpyro.plate("data", len(x)), numpyro.handlers.mask(mask=keep):
-        with numpyro.handlers.scale(scale=3.0):
-            numpyro.sample("y", dist.Normal(jnp.tanh(x @ w), 0.5), obs=y)
+    handlers = numpyro.handlers
+    with numpyro.plate("data", len(x)), handlers.mask(mask=keep), handlers.scale(scale=3.0):
+        numpyro.sample("y", dist.Normal(jnp.tanh(x @ w), 0.5), obs=y)
 
 
 @pytest.mark.parametrize("batch_size", [None, 16])

@@ -51,10 +51,27 @@ def test_scales_follow_the_marginal_posterior_and_not_the_joint_mode(model, key)
 
     def energy(logs):
         covariance = np.exp(2 * logs[0]) * x @ x.T + np.exp(2 * logs[1]) * np.eye(40)
-        return -scipy.stats.multivariate_normal.logpdf(y, cov=covariance) - scipy.stats.norm.logpdf(logs).sum()
+        return (
+            -scipy.stats.multivariate_normal.logpdf(y, cov=covariance)
+            - scipy.stats.norm.logpdf(logs).sum()
+        )
 
     mode, steps = scipy.optimize.minimize(energy, [0, 0]).x, 1e-3 * np.eye(2)
-    hessian = np.array([[energy(mode + a + b) - energy(mode + a - b) - energy(mode - a + b) + energy(mode - a - b) for a in steps] for b in steps]) / 4e-6
+    hessian = (
+        np.array(
+            [
+                [
+                    energy(mode + a + b)
+                    - energy(mode + a - b)
+                    - energy(mode - a + b)
+                    + energy(mode - a - b)
+                    for a in steps
+                ]
+                for b in steps
+            ]
+        )
+        / 4e-6
+    )
 
     posterior = fit(model, x, y, method="laplace")
     np.testing.assert_allclose(posterior.distribution.mean[:2], mode, atol=0.02)
@@ -113,3 +130,21 @@ def test_a_loss_in_a_factor_is_tempered_when_named():
     posterior = fit(model, np.arange(4.0), method="laplace", temperature=2.0, likelihood="loss")
     np.testing.assert_allclose(posterior.distribution.mean, 1, rtol=1e-4)
     np.testing.assert_allclose(posterior.distribution.variance(), 1 / 3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", [dist.Normal, dist.Logistic])
+def test_an_observed_value_that_depends_on_the_weights(family, key):
+    def model(x, y):
+        w = numpyro.sample("w", dist.Normal(0, PRIOR).expand([3]))
+        numpyro.sample("residual", family(0, NOISE), obs=y - x @ w)
+
+    x, y = regression_data()
+    posterior = fit(model, x, y, method="laplace")
+    mean = posterior.distribution.mean
+    hessian = jax.hessian(lambda w: -family(0, NOISE).log_prob(y - x @ w).sum())(mean)
+    expected = np.linalg.inv(hessian + np.eye(3) / PRIOR**2)
+    np.testing.assert_allclose(posterior.distribution.covariance(), expected, rtol=5e-3)
+    data = bnn.to_arviz(posterior, key, num_samples=5)
+    residuals = y - data.posterior["w"].values @ x.T
+    expected = family(0, NOISE).log_prob(residuals)
+    np.testing.assert_allclose(data.log_likelihood["residual"], expected, atol=1e-3)

@@ -6,7 +6,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from cases import fit, linear, linear_posterior, regression_data
+from cases import assert_gaussian, fit, linear, linear_posterior, regression_data
 from numpyro.infer import SVI
 
 import numpyro_bnn as bnn
@@ -98,3 +98,9 @@ def test_a_point_away_from_the_mode_and_a_nan(key):
     assert codes(posterior, key) == {"not_at_mode"}
     spoilt = replace(posterior, distribution=bnn.Draws(np.full((1, 1, 3), np.nan)))
     assert codes(spoilt, key) == {"not_finite"}
+
+
+def test_sgld_undoes_a_blow_up_in_warm_up_that_stays_finite(key):
+    method = bnn.methods.sgld(step_size=2.2, num_steps=4000, num_chains=2)
+    draws = fit(linear, X, Y, method=method).sample(key, 1000)["w"]
+    assert_gaussian(draws, *linear_posterior(X, Y), "sgld")

@@ -37,7 +37,7 @@ def test_unlearned_variances_are_reported(key):
 def test_the_curvature_update_is_the_papers(key):
     ess, h, delta, estimate = 10, 1.0, 0.1, 8.633250
     precision = ess * (h + delta)
-    target, rule = bnn.Target.from_model(quadratic, np.ones(3)), IVON(beta2=0.9)
+    target, rule = bnn.Target.from_model(quadratic, np.ones(3)), IVON(beta2=0.9, antithetic=True)
     ones = jnp.ones(3)
     state = rule.init(target, {"w": ones}, {"w": ones * precision**-0.5}, {})
     excess = ess * (estimate + delta) / precision - 1

@@ -22,8 +22,8 @@ def means(y):
     "method",
     [
         bnn.methods.sgld(num_steps=3000, num_chains=1, num_samples=100),
-        bnn.methods.ivon(),
-        bnn.methods.laplace(num_steps=1000),
+        bnn.methods.ivon(num_steps=3000),
+        bnn.methods.laplace(num_steps=600),
     ],
     ids=lambda method: method.name,
 )
@@ -31,7 +31,10 @@ def test_many_weights(method, key):
     rng = np.random.default_rng(0)
     y = rng.normal(size=WIDTH) + SCALES * rng.normal(size=(8, WIDTH))
     precision = 1 + 8 / SCALES**2
-    posterior = fit(means, y, method=method, batch_size=4)
-    standardized = (posterior.sample(key, 100)["w"] - y.sum(0) / SCALES**2 / precision) * precision**0.5
+    # All the noise of batches of so few rows lies in 7 directions, which would stall SGLD.
+    posterior = fit(means, y, method=method, batch_size=None if method.name == "sgld" else 4)
+    standardized = (
+        posterior.sample(key, 100)["w"] - y.sum(0) / SCALES**2 / precision
+    ) * precision**0.5
     for part in np.split(np.asarray(standardized), 3, axis=1):
         assert np.mean(part**2) == pytest.approx(1, abs=0.15)

@@ -32,7 +32,9 @@ def mlp(prior):
     return lambda x: bnn.nn.mlp("net", x, [16, 1], activation="tanh", prior=prior)
 
 
-FLAX = nnx.Sequential(nnx.Linear(2, 16, rngs=nnx.Rngs(0)), nnx.tanh, nnx.Linear(16, 1, rngs=nnx.Rngs(1)))
+FLAX = nnx.Sequential(
+    nnx.Linear(2, 16, rngs=nnx.Rngs(0)), nnx.tanh, nnx.Linear(16, 1, rngs=nnx.Rngs(1))
+)
 EQUINOX = eqx.nn.MLP(2, 1, 16, 1, jax.nn.tanh, key=jax.random.key(0))
 NETS = {
     "ard": mlp(priors.ARD()),
@@ -99,7 +101,9 @@ def test_a_users_own_method(key):
         start = target.layout.ravel(target.init(rng_key))
         hessian = jax.hessian(energy)(start)
         mean = start - np.linalg.solve(hessian, jax.grad(energy)(start))
-        return bnn.Posterior(target, bnn.Gaussian(mean, bnn.linalg.Dense(np.linalg.cholesky(hessian))))
+        return bnn.Posterior(
+            target, bnn.Gaussian(mean, bnn.linalg.Dense(np.linalg.cholesky(hessian)))
+        )
 
     x, y = regression_data(8)
     posterior = fit(linear, x, y, method=bnn.methods.Method("newton", newton), temperature=3)

@@ -19,7 +19,10 @@ CORRELATED = (0.9 + 0.1 * np.eye(3)) * np.outer(SD, SD)
 )
 def test_draws_and_densities_match_the_stated_covariance(structure, covariance, key):
     mean = np.array([1.0, -2.0, 3.0])
-    gaussian, reference = Gaussian(mean, structure), scipy.stats.multivariate_normal(mean, covariance)
+    gaussian, reference = (
+        Gaussian(mean, structure),
+        scipy.stats.multivariate_normal(mean, covariance),
+    )
     draws = np.asarray(gaussian.sample(key, 20_000), float)
     np.testing.assert_allclose((np.cov(draws.T) - covariance) / np.outer(SD, SD), 0, atol=0.03)
     np.testing.assert_allclose((draws.mean(0) - mean) / SD, 0, atol=0.03)

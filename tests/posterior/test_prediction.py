@@ -60,7 +60,10 @@ def test_a_continuous_mixture(family, reference, key):
 
 @pytest.mark.parametrize(
     "family",
-    [lambda f: dist.Bernoulli(logits=f), lambda f: dist.Categorical(logits=jnp.stack([0 * f, f], -1))],
+    [
+        lambda f: dist.Bernoulli(logits=f),
+        lambda f: dist.Categorical(logits=jnp.stack([0 * f, f], -1)),
+    ],
 )
 def test_classes(family, key):
     y, p = (Y > 0).astype(int), scipy.special.expit(F)
@@ -81,10 +84,14 @@ def test_classes(family, key):
 
 def test_a_row_of_several_outputs_has_one_joint_density(key):
     def model(x, y=None):
-        numpyro.sample("y", dist.Normal(x * numpyro.sample("w", dist.Normal().expand([3])), 1), obs=y)
+        numpyro.sample(
+            "y", dist.Normal(x * numpyro.sample("w", dist.Normal().expand([3])), 1), obs=y
+        )
 
     expected = scipy.stats.norm.pdf(X, X * W[:, None]).prod(-1).mean(0)
-    np.testing.assert_allclose(given(model, X, X).predict(key, X).log_prob(X), np.log(expected), 1e-4)
+    np.testing.assert_allclose(
+        given(model, X, X).predict(key, X).log_prob(X), np.log(expected), 1e-4
+    )
 
 
 def test_a_deterministic_site_and_a_choice_of_sites(key):
@@ -108,7 +115,9 @@ def with_obs_mask(x, y=None, present=None):
 
 
 @pytest.mark.parametrize("count", [5, 12, 30])
-@pytest.mark.parametrize("model", [required_labels, lambda x, y=None: subsampled(x, y, 12), with_obs_mask])
+@pytest.mark.parametrize(
+    "model", [required_labels, lambda x, y=None: subsampled(x, y, 12), with_obs_mask]
+)
 def test_new_rows(model, count, key):
     extra = (Y > 0,) if model is with_obs_mask else ()
     draws = np.hstack([W, np.zeros((3, 12 * len(extra)), np.float32)])
@@ -120,7 +129,9 @@ def test_new_rows(model, count, key):
 def test_columns_are_matched_by_name(key):
     frame = pd.DataFrame(X, columns=["a", "b", "c"])
     posterior = given(linear, frame, Y)
-    np.testing.assert_allclose(posterior.predict(key, frame[["c", "a", "b"]]).mean, F.mean(0), atol=1e-4)
+    np.testing.assert_allclose(
+        posterior.predict(key, frame[["c", "a", "b"]]).mean, F.mean(0), atol=1e-4
+    )
     with pytest.raises(ValueError, match=r"`x` has the columns \['a', 'b', 'd'\]"):
         posterior.predict(key, frame.rename(columns={"c": "d"}))
 
@@ -153,3 +164,30 @@ def test_per_row_latents_predict_only_their_own_rows(key):
     for other in (Y[3:6], Y):
         with pytest.raises(ValueError, match="'effect'"):
             posterior.predict(key, other)
+
+
+def test_other_observed_sites_keep_their_values(key):
+    def model(x, y=None):
+        w = numpyro.sample("y_observed", dist.Normal(0, 10).expand([3]), obs=W[0])
+        noise = numpyro.sample("noise", dist.HalfNormal(10))
+        x = numpyro.sample("x", dist.Normal(0, 10), obs=x)
+        numpyro.sample(
+            "y", dist.Normal(x @ (w * numpyro.sample("gain", dist.Normal())), noise), obs=y
+        )
+
+    conditioned = numpyro.handlers.condition(model, {"noise": 0.5})
+    posterior = given(conditioned, X, Y, draws=np.ones((1, 1), np.float32))
+    prediction = posterior.predict(key, 2 * X, site="y")
+    np.testing.assert_allclose(prediction.mean, 2 * F[0], atol=1e-4)
+    np.testing.assert_allclose(prediction.std, 0.5, atol=1e-4)
+
+
+def test_a_model_that_changes_after_the_fit_warns_and_spoils_no_later_fit(key):
+    settings = {"noise": 0.1}
+    model = glm(lambda f: dist.Normal(0 * f, settings["noise"]))
+    posterior = given(model, X, Y)
+    settings["noise"] = 5.0
+    with pytest.warns(UserWarning, match="changed since it was fitted"):
+        posterior.predict(key)
+    settings["noise"] = 0.1
+    np.testing.assert_allclose(given(model, X, Y).predict(key).std, 0.1, rtol=1e-4)

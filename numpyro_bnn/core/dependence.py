@@ -1,0 +1,63 @@
+"""Which sites depend on which, from a model's structure alone."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from numpyro_bnn.core.density import Term
+from numpyro_bnn.core.families import parameters, unwrap
+from numpyro_bnn.core.jaxprs import depends_on
+from numpyro_bnn.core.target import Target
+
+
+def _moves(target: Target, read: Callable[[dict[str, Term]], Any], name: str | None = None) -> bool:
+    """Whether ``read`` of a run depends on the named site, or else on any that is fitted."""
+    shapes = jax.eval_shape(lambda t: t.params | t.init(jax.random.key(0)), target)
+
+    def run(moved: dict[str, Any]) -> Any:
+        position = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        return read(target.terms(position | moved))
+
+    return depends_on(run, shapes if name is None else {name: shapes[name]})
+
+
+def prior_scale_sites(target: Target) -> tuple[str, ...]:
+    """The latent and ``param`` sites that another site's prior depends on, other than by its mean.
+
+    The joint density grows without bound as such a scale and the values under it shrink together,
+    so no optimiser may move them freely.
+    """
+
+    def widths(skipped: str | None, terms: dict[str, Term]) -> list[Any]:
+        return [
+            w for name in target.layout.names if name != skipped for w in _widths(terms[name].fn)
+        ]
+
+    if not _moves(target, partial(widths, None)):
+        return ()
+    names = target.structure.names("latent", "param")
+    return tuple(name for name in names if _moves(target, partial(widths, name), name))
+
+
+def moving_observations(target: Target) -> tuple[str, ...]:
+    """The observed sites whose value is computed from fitted sites, as in ``obs=y - x @ w``."""
+
+    def value(name: str, terms: dict[str, Term]) -> Any:
+        return terms[name].value
+
+    sites = [target.structure.by_name[name] for name in target.structure.names("observed")]
+    return tuple(s.name for s in sites if not s.source and _moves(target, partial(value, s.name)))
+
+
+def _widths(fn: Any) -> Iterator[Any]:
+    """Every parameter but the location, through truncations, transforms and mixtures."""
+    base = unwrap(fn)
+    yield from (value for name, value in parameters(base).items() if name != "loc")
+    yield from (t.scale for t in getattr(base, "transforms", ()) if hasattr(t, "scale"))
+    nested = [getattr(base, name, None) for name in ("base_dist", "component_distribution")]
+    for inner in (*nested, *getattr(base, "component_distributions", ())):
+        if inner is not None:
+            yield from _widths(inner)
