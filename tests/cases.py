@@ -105,7 +105,7 @@ def _constrained(x, counts, y):
 def _hierarchical(group, y=None):
     center = numpyro.sample("center", dist.Normal(0, 5))
     spread = numpyro.sample("spread", dist.HalfNormal(3))
-    with numpyro.plate("groups", 12):
+    with numpyro.plate("groups", 24):
         effect = numpyro.sample("effect", dist.Normal(center, spread))
     with numpyro.plate("data", len(group)):
         numpyro.sample("y", dist.Normal(effect[group], 1), obs=y)
@@ -170,13 +170,13 @@ def _cases():
     rng = np.random.default_rng(1)
     x = rng.normal(size=80)
     y = 0.8 * x + NOISE * rng.normal(size=80)
-    group = np.arange(96) % 12
-    effects = 1 + 2 * rng.normal(size=12)
+    group = np.arange(192) % 24
+    effects = 1 + 2 * rng.normal(size=24)
     present = rng.random(80) < 0.5
     params = _best_params(x, 2 + y)
     return {
         "constrained": Case(_constrained, (x, rng.poisson(4, 80), y)),
-        "hierarchical": Case(_hierarchical, (group, effects[group] + rng.normal(size=96))),
+        "hierarchical": Case(_hierarchical, (group, effects[group] + rng.normal(size=192))),
         "param": Case(
             _with_param, (x, 2 + y), numpyro.handlers.substitute(_with_param, params), params
         ),

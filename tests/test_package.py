@@ -1,9 +1,12 @@
 """The package's layers and its behaviour on import."""
 
 import ast
+import importlib
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import numpyro_bnn
 
@@ -49,3 +52,30 @@ jax.config.update("jax_num_cpu_devices", 3)  # Fails if a backend has started.
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+PUBLIC = {
+    "": "Draws Gaussian Posterior Prediction Target diagnose diagnostics fit handlers linalg mcmc "
+    "methods models nn plots prior_check to_arviz vi",
+    ".diagnostics": "ClassCorrelation Problem Report ScaleSweep accuracy brier choose_scale "
+    "class_correlation class_dominance coverage crps diagnose ece nll prior_check prior_predict "
+    "rmse scale_prior scale_sweep scores to_arviz",
+    ".handlers": "temper",
+    ".linalg": "Dense Diagonal Gaussian",
+    ".mcmc": "SGLD TemperedHMC TemperedNUTS",
+    ".methods": "Method hmc ivon laplace map_estimate nuts sgld",
+    ".models": "classification regression",
+    ".nn": "avg_pool conv dense equinox_module flax_module layer_norm lenet max_pool mlp priors "
+    "resnet",
+    ".nn.priors": "ARD Gaussian Hierarchical Laplace PointEstimate StudentT",
+    ".plots": "class_correlation entropy_map predictive_bands prior_draws reliability scale_sweep "
+    "training_trace",
+    ".vi": "AutoIVON AutoLaplace",
+}
+
+
+@pytest.mark.parametrize("path", PUBLIC)
+def test_public_names_are_never_lost_or_added_by_accident(path):
+    module = importlib.import_module(f"numpyro_bnn{path}")
+    assert set(module.__all__) == set(PUBLIC[path].split())
+    assert all(getattr(module, name).__doc__ for name in module.__all__)

@@ -23,3 +23,9 @@ def default_chain_method() -> str:
 def draws_at_once() -> int:
     """How many posterior draws to push through a model together."""
     return 1 if _on_cpu() else 8
+
+
+def generator() -> str:
+    """The random generator of inner loops. JAX 0.10 cannot compile Philox under ``pmap``."""
+    is_mapped = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    return "threefry2x32" if is_mapped else "philox4x32"

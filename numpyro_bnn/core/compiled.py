@@ -1,7 +1,8 @@
 """``jax.jit`` for functions whose arguments mix arrays with anything else."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -37,6 +38,13 @@ def is_numeric(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind in "biufc"
     return isinstance(leaf, jax.Array | float)
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Computes real numbers even while an outer ``pmap`` or ``scan`` is being traced."""
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield
 
 
 def compiled(fn: Callable[P, R]) -> Callable[P, R]:

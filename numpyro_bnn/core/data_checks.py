@@ -72,11 +72,13 @@ def check_integers(what: str, array: np.ndarray, site: str, limits: Any) -> None
 
 def _check_lengths(inspection: Inspection, data: dict[str, np.ndarray]) -> None:
     """JAX clamps an index that is out of range, so ``y[rows]`` would hide a ``y`` that is short."""
-    sizes = {plate.size: plate.name for plate in inspection.structure.plates}
+    sizes = {
+        plate.size: plate.name for plate in inspection.structure.plates if plate.subsample_size
+    }
     for name, array in data.items():
         for count in jaxprs.rows_taken(inspection.jaxpr, inspection.variables.get(name)):
-            if count in sizes and count not in array.shape and count > min(array.shape[:1]) - 1:
+            if count in sizes and count not in array.shape:
                 raise ValueError(
                     f"`{name}` has {len(array)} rows, but plate {sizes[count]!r} takes {count} "
-                    f"from it: row {len(array)} is missing. Pass arguments of equal length."
+                    f"from it: row {min(len(array), count)} is unmatched. Pass equal lengths."
                 )

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -42,9 +42,9 @@ def only_does_arithmetic(jaxpr: Any, var: Any) -> bool:
     return bool(uses) and set(uses) <= _ARITHMETIC
 
 
-def reached(jaxpr: Any) -> set[int]:
-    """The ids of the variables that are computed from an input."""
-    found = {id(var) for var in jaxpr.invars}
+def reached(jaxpr: Any, sources: Iterable[Any]) -> set[int]:
+    """The ids of the variables that are computed from any of ``sources``."""
+    found = {id(var) for var in sources}
     for eqn in jaxpr.eqns:
         if any(id(var) in found for var in eqn.invars):
             found.update(id(var) for var in eqn.outvars)
@@ -52,11 +52,14 @@ def reached(jaxpr: Any) -> set[int]:
 
 
 def rows_taken(jaxpr: Any, var: Any) -> set[int]:
-    """How many rows are gathered from an input by indices that depend on no input."""
+    """How many rows are gathered from an input by a plain range, such as a plate's indices."""
     gathers = [eqn.invars for eqn in jaxpr.eqns if eqn.primitive.name == "gather"]
     indices = [index for source, index in gathers if source is var]
-    dependent = reached(jaxpr) if indices else set()
-    return {n for index in indices if id(index) not in dependent for n in index.aval.shape[:1]}
+    if not indices:
+        return set()
+    ranges = [eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive.name == "iota"]
+    plain = reached(jaxpr, ranges) - reached(jaxpr, [*jaxpr.invars, *jaxpr.constvars])
+    return {n for index in indices if id(index) in plain for n in index.aval.shape[:1]}
 
 
 def depends_on(fn: Callable[[Any], Any], point: Any) -> bool:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from numpyro_bnn.core import backend
 from numpyro_bnn.core.layout import layout_of
 from numpyro_bnn.core.types import Position
 
@@ -22,16 +23,17 @@ def _scramble(word: jax.Array) -> jax.Array:
 
 
 def subkey(rng_key: jax.Array, index: Any = 0) -> jax.Array:
-    """Key number ``index`` of the Philox generator, derived from a key of any generator.
+    """Key number ``index`` of the fast generator, derived from a key of any generator.
 
-    Philox gives independent streams for any distinct keys, so a light hash will do. Each
+    A counter-based generator gives independent streams for distinct keys, so a hash will do. Each
     ``jax.random.split`` in a program would add a fifth of a second to its compile.
     """
     words = jax.random.key_data(rng_key)
     index = jnp.asarray(index).astype(jnp.uint32)
     high = _scramble(words[0] + np.uint32(0x9E3779B9)) ^ _scramble(index + np.uint32(1))
     low = words[-1] ^ _scramble(high)
-    return jax.random.wrap_key_data(jnp.stack([high + _scramble(low), low]), impl="philox4x32")
+    words = jnp.stack([high + _scramble(low), low])
+    return jax.random.wrap_key_data(words, impl=backend.generator())
 
 
 def subkeys(rng_key: jax.Array, count: int) -> jax.Array:

@@ -270,4 +270,4 @@ def _reads_rows(call: Call, batching: Batching, position: Position, name: str) -
         return batching.terms(call, position, {ARGUMENTS: rows})[name].total()
 
     jaxpr = jax.make_jaxpr(total)(np.arange(_TRIAL_ROWS)).jaxpr
-    return id(jaxpr.outvars[0]) in jaxprs.reached(jaxpr)
+    return id(jaxpr.outvars[0]) in jaxprs.reached(jaxpr, jaxpr.invars)

@@ -13,7 +13,7 @@ import numpy as np
 from numpyro_bnn import handlers
 from numpyro_bnn.core import rows
 from numpyro_bnn.core.call import Arguments, Call
-from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.compiled import compiled, eagerly
 from numpyro_bnn.core.data_checks import check_data
 from numpyro_bnn.core.density import LogDensity, Term, terms_of
 from numpyro_bnn.core.layout import Layout
@@ -93,7 +93,7 @@ class Target:
                 "Call this outside them: fits of data of one shape share their compiled code."
             )
         # NumPyro starts parallel chains inside `pmap`; the checks need real numbers even there.
-        with jax.core.eval_context():
+        with eagerly():
             arguments = Arguments(model, args, model_kwargs)
             inspection = inspect_arguments(arguments)
             structure, doubtful = inspection.structure, check_data(inspection)
@@ -161,7 +161,7 @@ class Target:
 
     def refreshed(self) -> "Target":
         """The target as its model now is. Warns if a global or a closure has changed it."""
-        with jax.core.eval_context():
+        with eagerly():
             inspection = inspect_call(self.call)
         if inspection.call.fingerprint == self.call.fingerprint:
             return self

@@ -113,7 +113,7 @@ def _newton(
             "`learning_rate`, standardise the inputs, or use a sampler."
         )
     is_small = local.layout.size <= 256
-    turns = min(20 if is_small else 1, search.num_steps // 100) if structure == "dense" else 0
+    turns = min(20 if is_small else 1, search.num_steps // 100)
     for turn in range(turns + 1):
         precision = precision_at(local, structure)
         decrement = float(np.sum(precision.whiten(gradient) ** 2))

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -43,6 +43,14 @@ def unflatten(vector: np.ndarray, like: Any) -> Any:
 def _energy_and_gradient(target: Target, point: Position, jacobian: bool) -> tuple[Any, Position]:
     with jax.default_matmul_precision("highest"):
         return jax.value_and_grad(lambda p: target.energy(p, jacobian=jacobian))(point)
+
+
+class _Trial(NamedTuple):
+    point: Position
+    step: np.ndarray
+    slope: np.ndarray
+    energy: float
+    value: float
 
 
 @dataclass(frozen=True)
@@ -87,22 +95,25 @@ class Search:
         free = jax.device_get({name: x for name, x in point.items() if name not in held})
         scales = jax.device_get(self.target.step_scales())
         units = flatten(jax.tree.map(np.full_like, free, {name: scales[name] for name in free}))
-        start, lowest, best = flatten(free), np.inf, point
+        start, best = flatten(free), _Trial(point, 0 * units, 0 * units, np.inf, np.inf)
 
         def objective(step: np.ndarray) -> tuple[float, np.ndarray]:
-            nonlocal lowest, best
+            nonlocal best
             moved = point | unflatten(start + units * step, free)
             energy, gradient = self.evaluate(moved)
-            slope = units * flatten({name: gradient[name] for name in free})
+            slope, value = units * flatten({name: gradient[name] for name in free}), energy
             if not (np.isfinite(energy) and np.isfinite(slope).all()):
-                return min(lowest, 1e30) + 1e3, np.zeros_like(slope)  # The line search backs off.
-            if energy <= lowest:
-                lowest, best = energy, moved
-            return energy, slope
+                return min(best.value, 1e30) + 1e3, np.zeros_like(slope)  # The search backs off.
+            if abs(energy - best.energy) < 1e-5 * abs(energy):
+                # Rounding hides so small a change in float32, but the gradients still show it.
+                value = best.value + 0.5 * (slope + best.slope) @ (step - best.step)
+            if value <= best.value:
+                best = _Trial(moved, step.copy(), slope, energy, value)
+            return value, slope
 
         options = {"maxiter": max_steps, "maxfun": 2 * max_steps + 10, "ftol": 0.0, "gtol": 1e-8}
         with np.errstate(over="ignore"):
             scipy.optimize.minimize(
                 objective, np.zeros_like(start), jac=True, method="L-BFGS-B", options=options
             )
-        return best
+        return best.point

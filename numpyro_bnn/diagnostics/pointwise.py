@@ -64,10 +64,18 @@ class Pointwise:
         for name in names:
             value, mask = observations[name]
             values = moved[name] if name in moved else value[None]
-            each = np.asarray(mixture.log_probs(self.stacked[name], values))
+            each = _precise_log_probs(self.stacked[name], values)
             axes = _axes_of_a_point(target.structure.by_name[name], value.ndim, mask.ndim)
             self.values[name], self.kept[name] = value, mask.any(axis=axes)
             self.log_likelihood[name] = np.where(mask, each, 0).sum(axis=tuple(a + 1 for a in axes))
+
+
+def _precise_log_probs(stacked: Any, values: Any) -> np.ndarray:
+    """In float32 a confident row's log density is 0 for every draw, which ArviZ's LOO refuses."""
+    leaves, treedef = jax.tree.flatten(stacked)
+    leaves = [np.asarray(x, np.float64 if x.dtype.kind == "f" else x.dtype) for x in leaves]
+    with jax.enable_x64():
+        return np.asarray(mixture.log_probs(jax.tree.unflatten(treedef, leaves), values))
 
 
 def _axes_of_a_point(site: Site, ndim: int, elementwise_ndim: int) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
 from numpyro_bnn import handlers
+from numpyro_bnn.core.compiled import eagerly
 from numpyro_bnn.core.options import as_key
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.tempering import as_names, check_tempering
@@ -72,7 +73,7 @@ class TargetKernel(MCMCKernel):
             self._model, *model_args, model_kwargs=model_kwargs, **self._options
         )
         target.require_latents(type(self).__name__)
-        with jax.core.eval_context():  # Each chain gets here alone, and all must get the same.
+        with eagerly():  # Each chain gets here alone, and all must get the same.
             target = fit_params(target, jax.random.key(0))
         self._sampler = self._build_sampler(target)
         if init_params:

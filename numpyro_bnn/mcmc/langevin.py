@@ -231,7 +231,8 @@ class Langevin:
             safe=state.z,
             moments=moments if self.learns_params else state.moments,
             minibatch_energy=energies[-1],
-            energy_noise=0.8 * usual + 0.2 * jnp.mean(changes),
+            # It may grow only slowly, or an instability would pass for noise.
+            energy_noise=jnp.minimum(0.8 * usual + 0.2 * jnp.mean(changes), 1.1 * usual + 0.1),
         )
         # The transition before may have ended badly, as its last position was not evaluated.
         undone = state._replace(z=state.safe, step_size=size / 2)

@@ -13,7 +13,7 @@ from numpyro.infer import ELBO
 from numpyro.infer.autoguide import AutoGuide
 from numpyro.primitives import apply_stack
 
-from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.compiled import compiled, eagerly
 from numpyro_bnn.core.noise import subkey
 from numpyro_bnn.core.options import as_key, check_count
 from numpyro_bnn.core.target import Target
@@ -132,7 +132,7 @@ class TargetGuide(AutoGuide):
         self, params: Params, *args: Any, model_kwargs: Mapping[str, Any] | None = None
     ) -> Approximation:
         """What `Posterior.from_svi` wraps. Arguments are needed only if they are new."""
-        with jax.core.eval_context():
+        with eagerly():
             target = self._bind(args, model_kwargs) if args or model_kwargs else self._bound
             if self._progress not in params:
                 raise self._pairing_error("fitted params")

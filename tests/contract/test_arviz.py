@@ -68,7 +68,9 @@ def test_loo_and_compare(key):
     fits = {m: bnn.to_arviz(fit(linear, X, Y, method=m), key) for m in METHODS}
     for method in ("nuts", "hmc", "sgld", "laplace"):
         assert elpd(fits[method]) == pytest.approx(exact_loo(), abs=0.5)
-    del fits["map"]
+    point = fits.pop("map")  # One point has no LOO, and ArviZ must not pretend that it has.
+    with pytest.warns(UserWarning, match="Pareto") if IS_OLD else pytest.raises(ValueError):
+        az.loo(point)
     fits["wrong"] = bnn.to_arviz(fit(linear, X[::-1], Y, method="laplace"), key)
     assert az.compare(fits).index[-1] == "wrong"
 

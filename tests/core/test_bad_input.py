@@ -48,6 +48,7 @@ def spoil(array, row, value):
         (linear, (X[:0], Y[:0]), "`x` has no rows"),
         (linear, (X, Y[:15]), r"`y`.*Row 15"),
         (subsampled, (X, Y[:15]), "`y` has 15 rows.*row 15"),
+        (subsampled, (X[:15], Y), "`y` has 20 rows.*row 15"),
         (linear, (), "signature"),
     ],
 )

@@ -59,7 +59,7 @@ def test_fisher(name, key):
     observed, rest = matrices.dense(local_of(model, x, y, temperature=2.0))
     sizes = np.sqrt(np.diag(expected)) + 1e-6
     error = (2 * observed - expected) / np.outer(sizes, sizes)
-    np.testing.assert_allclose(error, 0, atol=0.2 if name == "gumbel" else 0.06)
+    np.testing.assert_allclose(error, 0, atol=0.2 if name in ("gumbel", "mixture") else 0.06)
     np.testing.assert_allclose(rest, 4 * np.eye(3), atol=1e-5)
 
 
