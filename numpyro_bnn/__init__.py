@@ -2,7 +2,7 @@
 
 from numpyro_bnn import diagnostics, handlers, linalg, mcmc, methods, models, nn, plots, vi
 from numpyro_bnn.core.target import Target
-from numpyro_bnn.diagnostics import diagnose, prior_check, to_arviz
+from numpyro_bnn.diagnostics import diagnose, learn_temperature, prior_check, to_arviz
 from numpyro_bnn.linalg import Gaussian
 from numpyro_bnn.methods.fitting import fit
 from numpyro_bnn.posterior import Draws, Posterior, Prediction
@@ -17,6 +17,7 @@ __all__ = [
     "diagnostics",
     "fit",
     "handlers",
+    "learn_temperature",
     "linalg",
     "mcmc",
     "methods",

@@ -20,17 +20,27 @@ METHODS = {
     "nuts": bnn.methods.nuts(),
     "hmc": bnn.methods.hmc(),
     "sgld": bnn.methods.sgld(),
+    "sghmc": bnn.methods.sghmc(),
+    "mclmc": bnn.methods.mclmc(),
+    "parallel_tempering": bnn.methods.parallel_tempering(),
     "ivon": bnn.methods.ivon(),
     "laplace": bnn.methods.laplace("dense"),
     "laplace_diag": bnn.methods.laplace("diag"),
 }
 MEAN_FIELD = ("ivon", "laplace_diag")
-MINIBATCH = ("map", "sgld", "ivon", "laplace")
+SAMPLERS = ("nuts", "hmc", "sgld", "sghmc", "mclmc", "parallel_tempering")
+MINIBATCH = ("map", "sgld", "sghmc", "ivon", "laplace")
 
 
 def fit(model, *args, method, seed=0, **options):
     method = METHODS[method] if isinstance(method, str) else method
     return bnn.fit(model, jax.random.key(seed), *args, method=method, progress_bar=False, **options)
+
+
+def codes(posterior, key):
+    report = bnn.diagnose(posterior, key)
+    assert all(problem.advice in " ".join(str(report).split()) for problem in report.problems)
+    return {problem.code for problem in report.problems}
 
 
 def linear(x, y=None):

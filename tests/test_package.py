@@ -55,21 +55,22 @@ jax.config.update("jax_num_cpu_devices", 3)  # Fails if a backend has started.
 
 
 PUBLIC = {
-    "": "Draws Gaussian Posterior Prediction Target diagnose diagnostics fit handlers linalg mcmc "
-    "methods models nn plots prior_check to_arviz vi",
-    ".diagnostics": "ClassCorrelation Problem Report ScaleSweep accuracy brier choose_scale "
+    "": "Draws Gaussian Posterior Prediction Target diagnose diagnostics fit handlers "
+    "learn_temperature linalg mcmc methods models nn plots prior_check to_arviz vi",
+    ".diagnostics": "ClassCorrelation Problem Report ScaleSweep TemperatureSweep accuracy brier "
+    "choose_scale learn_temperature "
     "class_correlation class_dominance coverage crps diagnose ece nll prior_check prior_predict "
     "rmse scale_prior scale_sweep scores to_arviz",
     ".handlers": "temper",
     ".linalg": "Dense Diagonal Gaussian",
-    ".mcmc": "SGLD TemperedHMC TemperedNUTS",
-    ".methods": "Method hmc ivon laplace map_estimate nuts sgld",
+    ".mcmc": "MCLMC ParallelTempering SGHMC SGLD TemperedHMC TemperedNUTS",
+    ".methods": "Method hmc ivon laplace map_estimate mclmc nuts parallel_tempering sghmc sgld",
     ".models": "classification regression",
     ".nn": "avg_pool conv dense equinox_module flax_module layer_norm lenet max_pool mlp priors "
     "resnet",
     ".nn.priors": "ARD Gaussian Hierarchical Laplace PointEstimate StudentT",
     ".plots": "class_correlation entropy_map predictive_bands prior_draws reliability scale_sweep "
-    "training_trace",
+    "temperature_sweep training_trace",
     ".vi": "AutoIVON AutoLaplace",
 }
 

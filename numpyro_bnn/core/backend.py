@@ -1,5 +1,7 @@
 """Every choice that depends on the kind of device."""
 
+import os
+
 import jax
 
 
@@ -15,9 +17,16 @@ def convolve_by_patches() -> bool:
     return _on_cpu()
 
 
-def default_chain_method() -> str:
-    """How ``fit`` runs several chains: a CPU gains nothing from running them in lockstep."""
-    return "sequential" if _on_cpu() else "vectorized"
+def vectorizes_chains() -> bool:
+    """Whether ``fit`` runs chains in lockstep. A CPU does better with one on each core."""
+    return not _on_cpu()
+
+
+def runs_at_once() -> int:
+    """How many compiled programs to run side by side. A small one keeps only one core busy."""
+    if not _on_cpu():
+        return 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def draws_at_once() -> int:

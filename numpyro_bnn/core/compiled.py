@@ -47,24 +47,59 @@ def eagerly() -> Iterator[None]:
         yield
 
 
+class _Programs:
+    """The compiled versions of one function."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        @functools.lru_cache(maxsize=_PROGRAMS_KEPT)
+        def program(treedef: Any, statics: tuple[Static | None, ...]) -> Any:
+            def call(arrays: list[Any]) -> Any:
+                rest = iter(arrays)
+                leaves = [next(rest) if static is None else static.value for static in statics]
+                args, kwargs = treedef.unflatten(leaves)
+                return fn(*args, **kwargs)
+
+            call.__name__ = fn.__name__
+            return jax.jit(call)
+
+        self._program = program
+
+    def find(self, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+        """The jitted function for these arguments, and the one list that it takes."""
+        leaves, treedef = jax.tree.flatten((args, kwargs))
+        statics = tuple(None if is_numeric(leaf) else Static(leaf) for leaf in leaves)
+        return self._program(treedef, statics), [leaf for leaf in leaves if is_numeric(leaf)]
+
+
 def compiled(fn: Callable[P, R]) -> Callable[P, R]:
     """Compiles ``fn``, tracing arrays and floats and holding every other leaf static."""
-
-    @functools.lru_cache(maxsize=_PROGRAMS_KEPT)
-    def program(treedef: Any, statics: tuple[Static | None, ...]) -> Callable[..., R]:
-        def call(arrays: list[Any]) -> R:
-            rest = iter(arrays)
-            leaves = [next(rest) if static is None else static.value for static in statics]
-            args, kwargs = treedef.unflatten(leaves)
-            return fn(*args, **kwargs)
-
-        call.__name__ = fn.__name__
-        return jax.jit(call)
+    programs = _Programs(fn)
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        leaves, treedef = jax.tree.flatten((args, kwargs))
-        statics = tuple(None if is_numeric(leaf) else Static(leaf) for leaf in leaves)
-        return program(treedef, statics)([leaf for leaf in leaves if is_numeric(leaf)])
+        program, arrays = programs.find(args, kwargs)
+        return program(arrays)
+
+    return wrapper
+
+
+def prepared(fn: Callable[P, R]) -> Callable[P, Callable[[], R]]:
+    """As `compiled`, but a call only compiles, and returns a job that any thread may run.
+
+    Tracing must stay on the caller's thread: NumPyro has one stack of handlers for all threads, and
+    JAX has settings for each.
+    """
+    programs = _Programs(fn)
+
+    @functools.wraps(fn)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Callable[[], R]:
+        program, arrays = programs.find(args, kwargs)
+        executable, is_x64 = program.lower(arrays).compile(), jax.config.jax_enable_x64
+
+        def job() -> R:
+            with jax.enable_x64(is_x64):
+                return jax.block_until_ready(executable(arrays))
+
+        return job
 
     return wrapper

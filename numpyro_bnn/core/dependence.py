@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from numpyro_bnn.core.density import Term
 from numpyro_bnn.core.families import parameters, unwrap
-from numpyro_bnn.core.jaxprs import depends_on
+from numpyro_bnn.core.jaxprs import depends_on, has_hidden_layer
 from numpyro_bnn.core.target import Target
 
 
@@ -40,6 +40,12 @@ def prior_scale_sites(target: Target) -> tuple[str, ...]:
         return ()
     names = target.structure.names("latent", "param")
     return tuple(name for name in names if _moves(target, partial(widths, name), name))
+
+
+def is_network(target: Target) -> bool:
+    """Whether latent weights multiply the activations of other latent weights, in any framework."""
+    shapes = jax.eval_shape(lambda t: t.init(jax.random.key(0)), target)
+    return has_hidden_layer(jax.make_jaxpr(target.energy)(shapes).jaxpr)
 
 
 def moving_observations(target: Target) -> tuple[str, ...]:

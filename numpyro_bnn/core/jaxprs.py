@@ -9,7 +9,10 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-_ARITHMETIC = {"add", "sub", "mul", "div", "dot_general", "conv_general_dilated"}
+_PRODUCTS = {"dot_general", "conv_general_dilated"}
+_ARITHMETIC = {"add", "sub", "mul", "div", *_PRODUCTS}
+_ACTIVATIONS = {"erf", "erfc", "expm1", "log1p", "logistic", "max", "select_n", "sin", "tanh"}
+_FITTED, _MIXED, _HIDDEN = 1, 2, 3
 
 
 def _constants(jaxpr: Any) -> Iterator[Any]:
@@ -49,6 +52,35 @@ def reached(jaxpr: Any, sources: Iterable[Any]) -> set[int]:
         if any(id(var) in found for var in eqn.invars):
             found.update(id(var) for var in eqn.outvars)
     return found
+
+
+def has_hidden_layer(jaxpr: Any) -> bool:
+    """Whether weights multiply the activations of earlier weights. The inputs are the weights."""
+    found = []
+
+    def follow(jaxpr: Any, inputs: list[int]) -> list[int]:
+        depths = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
+        for eqn in jaxpr.eqns:
+            name, given = eqn.primitive.name, [depths.get(id(var), 0) for var in eqn.invars]
+            depth = max(given, default=0)
+            if name in _PRODUCTS and depth == _HIDDEN and min(given):
+                found.append(True)
+            if name in _PRODUCTS and depth == _FITTED:
+                depth = _MIXED
+            elif name in _ACTIVATIONS and depth == _MIXED:
+                depth = _HIDDEN
+            elif name == "cholesky":  # The kernel of a Gaussian process is no layer.
+                depth = min(depth, _FITTED)
+            results = [depth] * len(eqn.outvars)
+            for inner in jaxprs_in_params(eqn.params):
+                count = len(inner.invars)
+                outputs = follow(inner, given if len(given) == count else [depth] * count)
+                results = outputs if len(outputs) == len(results) else results
+            depths |= zip(map(id, eqn.outvars), results, strict=True)
+        return [depths.get(id(var), 0) for var in jaxpr.outvars]
+
+    follow(jaxpr, [_FITTED] * len(jaxpr.invars))
+    return bool(found)
 
 
 def rows_taken(jaxpr: Any, var: Any) -> set[int]:

@@ -1,7 +1,9 @@
 """The one compiled loop that every iterative method runs in."""
 
+import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -9,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core import backend
+from numpyro_bnn.core.compiled import prepared
 
 State = TypeVar("State")
 
@@ -23,7 +26,7 @@ def progress(total: int, description: str, enabled: bool) -> Any:
     return tqdm(total=total, desc=description, disable=not enabled, unit="step", unit_scale=True)
 
 
-@compiled
+@prepared
 def _advance(step: Callable[..., Any], context: Any, state: Any, count: Any) -> tuple[Any, Any]:
     """Takes up to ``count`` steps: as many as a buffer of their records holds."""
     # The step is traced once, here: its records' shapes are needed before the loop is.
@@ -52,7 +55,6 @@ def iterate(
     count: int,
     bar: Any = None,
     *,
-    skip: int = 0,
     steps_each: int = 1,
 ) -> tuple[State, Any]:
     """Runs ``state, record = step(context, state)`` ``count`` times.
@@ -66,29 +68,53 @@ def iterate(
         state: What changes.
         count: The number of steps.
         bar: A bar from `progress`.
-        skip: How many of the first records to leave out.
         steps_each: How far one step moves the bar.
 
     Returns:
         The last state, and the records stacked in NumPy arrays.
     """
+    states, records = iterate_each(step, context, [state], count, bar, steps_each=steps_each)
+    return states[0], jax.tree.map(lambda x: x[0], records)
+
+
+def iterate_each(
+    step: Callable[[Any, State], tuple[State, Any]],
+    context: Any,
+    states: Sequence[State],
+    count: int,
+    bar: Any = None,
+    *,
+    skip: int = 0,
+    steps_each: int = 1,
+) -> tuple[Sequence[State], Any]:
+    """As `iterate` from each of several states, which share the cores.
+
+    The records are by state and step, without those of the first ``skip`` steps.
+    """
     done, length, records = 0, 1, None
-    while done < count:
-        started = time.perf_counter()
-        length = min(length, (skip if done < skip else count) - done)
-        state, buffer = _advance(step, context, jax.tree.map(_strong, state), np.int32(length))
-        buffer = jax.device_get(buffer)
-        length = min(length, len(jax.tree.leaves(buffer)[0]))
-        if done >= skip:
-            if records is None:
-                records = jax.tree.map(
-                    lambda x: np.empty((count - skip, *x.shape[1:]), x.dtype), buffer
-                )
-            for rows, new in zip(jax.tree.leaves(records), jax.tree.leaves(buffer), strict=True):
-                rows[done - skip : done - skip + length] = new[:length]
-        done += length
-        if bar is not None:
-            bar.update(length * steps_each)
-        rate = length / (time.perf_counter() - started)
-        length = int(np.clip(rate * _SECONDS_PER_CHUNK, 1, 8 * length))
-    return state, records
+    with ThreadPoolExecutor(backend.runs_at_once()) as pool:
+        while done < count:
+            length = min(length, (skip if done < skip else count) - done)
+            jobs = [
+                _advance(step, context, jax.tree.map(_strong, state), np.int32(length))
+                for state in states
+            ]
+            started = time.perf_counter()
+            states, buffers = zip(*pool.map(operator.call, jobs), strict=True)
+            buffers = jax.device_get(buffers)
+            length = min(length, len(jax.tree.leaves(buffers)[0]))
+            if done >= skip:
+                if records is None:
+                    shape = len(states), count - skip
+                    records = jax.tree.map(
+                        lambda x, shape=shape: np.empty(shape + x.shape[1:], x.dtype), buffers[0]
+                    )
+                for rows, *new in zip(*map(jax.tree.leaves, (records, *buffers)), strict=True):
+                    rows[:, done - skip : done - skip + length] = [x[:length] for x in new]
+            done += length
+            if bar is not None:
+                bar.update(length * steps_each * len(states))
+            rate = length / (time.perf_counter() - started)
+            seconds = min(_SECONDS_PER_CHUNK * len(states), 1.0)
+            length = int(np.clip(rate * seconds, 1, 8 * length))
+    return states, records

@@ -140,6 +140,11 @@ class Target:
         """N/B, which is 1 without minibatches."""
         return self.batching.batches_per_epoch if self.batching else 1.0
 
+    @property
+    def heat(self) -> Any:
+        """The temperature of the prior: T if the whole posterior is tempered, and else 1."""
+        return self.temperature if self.temper == "posterior" else 1
+
     def minibatched(self, batch_size: int | None) -> "Target":
         """The target with minibatches of ``batch_size``, or of its model's own plates."""
         if any(plate.subsamples for plate in self.structure.plates):
@@ -256,8 +261,7 @@ class Target:
         Without ``jacobian`` this is the density in the model's own coordinates.
         """
         parts = self.log_density(position, batch)
-        prior = parts.log_prior / (self.temperature if self.temper == "posterior" else 1)
-        total = parts.log_likelihood / self.temperature + prior
+        total = parts.log_likelihood / self.temperature + parts.log_prior / self.heat
         return -(total + parts.log_jacobian) if jacobian else -total
 
     def constrain(self, position: Position) -> dict[str, Any]:

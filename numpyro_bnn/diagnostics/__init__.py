@@ -9,12 +9,14 @@ from numpyro_bnn.diagnostics.prior_draws import prior_predict
 from numpyro_bnn.diagnostics.report import Problem, Report
 from numpyro_bnn.diagnostics.scaling import scale_prior
 from numpyro_bnn.diagnostics.sweep import ScaleSweep, choose_scale, scale_sweep
+from numpyro_bnn.diagnostics.temperature import TemperatureSweep, learn_temperature
 
 __all__ = [
     "ClassCorrelation",
     "Problem",
     "Report",
     "ScaleSweep",
+    "TemperatureSweep",
     "accuracy",
     "brier",
     "choose_scale",
@@ -24,6 +26,7 @@ __all__ = [
     "crps",
     "diagnose",
     "ece",
+    "learn_temperature",
     "nll",
     "prior_check",
     "prior_predict",

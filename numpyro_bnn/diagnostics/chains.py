@@ -12,6 +12,7 @@ from scipy.stats import rankdata
 
 from numpyro_bnn.diagnostics.findings import Findings
 from numpyro_bnn.diagnostics.pointwise import Pointwise, on_some_rows
+from numpyro_bnn.diagnostics.steps import check_steps
 from numpyro_bnn.posterior import Draws, Posterior, mixture
 
 _ROWS = 200
@@ -25,7 +26,7 @@ def check_chains(posterior: Posterior, rng_key: jax.Array, findings: Findings) -
     draws = posterior.distribution
     assert isinstance(draws, Draws)
     chains, length, size = draws.values.shape
-    _check_steps(posterior, findings)
+    check_steps(posterior, findings)
     if length < 8:
         findings.flag("low_ess", f"Each chain has only {length} draws.", "Run for longer.")
         return
@@ -51,7 +52,7 @@ def check_chains(posterior: Posterior, rng_key: jax.Array, findings: Findings) -
         findings.flag(
             "low_ess",
             f"The {subject} have an effective sample size of {ess:.0f}, below {_MIN_ESS}.",
-            "Run for longer or with more chains; for SGLD, larger batches allow longer steps.",
+            "Run for longer or with more chains. Larger minibatches allow longer steps.",
         )
     if predictions.size and size <= _FEW_VALUES and (own := _mixing(draws.values, 0)[0]) > 1.1:
         findings.notes.append(
@@ -60,29 +61,6 @@ def check_chains(posterior: Posterior, rng_key: jax.Array, findings: Findings) -
         )
     if chains == 1:
         findings.notes.append("One chain cannot show that it missed a mode: run several.")
-
-
-def _check_steps(posterior: Posterior, findings: Findings) -> None:
-    stats = posterior.sample_stats
-    if "diverging" in stats:
-        findings.stats["divergences"] = count = int(stats["diverging"].sum())
-        if count:
-            findings.flag(
-                "divergences",
-                f"{count} of {stats['diverging'].size} transitions diverged.",
-                "Take smaller steps (a higher `target_accept_prob`, or a lower `step_size`), or "
-                "non-centre hierarchical sites.",
-            )
-    if "stiffness" in stats:
-        stiffness, excess = float(stats["stiffness"].max()), float(stats["excess_variance"].max())
-        findings.stats |= {"stiffness": stiffness, "excess_variance": excess}
-        if not (stiffness <= 1.2 and excess <= 0.3):
-            findings.flag(
-                "step_too_large",
-                f"The step is {stiffness:.2g} times the inverse curvature, and minibatch noise "
-                f"inflates the variance by about {excess:.0%}.",
-                "Leave `step_size` and `max_excess_variance` unset, or use larger batches.",
-            )
 
 
 def _columns(values: np.ndarray) -> np.ndarray:

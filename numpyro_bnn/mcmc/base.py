@@ -32,6 +32,7 @@ class TargetKernel(MCMCKernel):
     """
 
     method: str
+    _settings: Sampler
 
     def __init__(
         self,
@@ -50,7 +51,11 @@ class TargetKernel(MCMCKernel):
         self.target: Target | None = None
 
     def _build_sampler(self, target: Target) -> Sampler:
-        raise NotImplementedError
+        return self._settings
+
+    @property
+    def default_fields(self) -> tuple[str, ...]:
+        return "z", *self._settings.stats
 
     @property
     def model(self) -> Model:
@@ -76,7 +81,7 @@ class TargetKernel(MCMCKernel):
         with eagerly():  # Each chain gets here alone, and all must get the same.
             target = fit_params(target, jax.random.key(0))
         self._sampler = self._build_sampler(target)
-        if init_params:
+        if init_params and hasattr(self._sampler, "warm_start"):
             self._sampler = replace(self._sampler, warm_start=False)  # type: ignore[type-var]
         self.target, self._num_warmup = target, num_warmup
 

@@ -1,29 +1,17 @@
-"""The kernels."""
+"""The kernels that see all the data at each step."""
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
-from numpyro_bnn.core.options import check_count
-from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Model, Temper
 from numpyro_bnn.mcmc.base import TargetKernel
 from numpyro_bnn.mcmc.hamiltonian import Hamiltonian
-from numpyro_bnn.mcmc.langevin import Langevin, default_steps_per_sample
-from numpyro_bnn.mcmc.sampler import Sampler
+from numpyro_bnn.mcmc.microcanonical import Microcanonical
+from numpyro_bnn.mcmc.replicas import Replicas
 
 
 class _HamiltonianKernel(TargetKernel):
-    _settings: Hamiltonian
-
-    def _build_sampler(self, target: Target) -> Sampler:
-        return self._settings
-
-    @property
-    def default_fields(self) -> tuple[str, ...]:
-        return "z", *Hamiltonian.stats
-
     def get_diagnostics_str(self, state: Any) -> str:
         size, accepted = state.adapt_state.step_size, state.mean_accept_prob
         return f"{state.num_steps} steps of size {size:.2e}. acc. prob={accepted:.2f}"
@@ -95,54 +83,83 @@ class TemperedHMC(_HamiltonianKernel):
         )
 
 
-class SGLD(TargetKernel):
-    """Stochastic-gradient Langevin dynamics that finds its own preconditioner and step size.
+class MCLMC(TargetKernel):
+    """Microcanonical Langevin Monte Carlo that finds its own preconditioner and step size.
+
+    Each chain starts from its own run of Adam, so that several form an ensemble. No step is
+    rejected, and the draws have a bias that ``energy_variance`` controls.
 
     Args:
         model: A NumPyro model.
-        batch_size: Rows in a minibatch. By default what the model's own plates ask for, or all.
-        steps_per_sample: Gradient steps in one of ``MCMC``'s iterations: by default 100 for up to
-            1,000 latent values, and 20 for more.
-        step_size: Fixes e in ``z <- z - e M grad U + noise``. It is still halved if the chain
-            blows up.
-        precondition: Whether to tune M. If not, it is the identity.
-        max_excess_variance: The fraction by which minibatch noise may inflate the variance. A
-            larger one gives larger steps.
+        steps_per_sample: Steps, of two gradients each, in one of ``MCMC``'s iterations.
+        step_size: Fixes the step's length over the root of the number of latent values, in the
+            preconditioner's units.
+        energy_variance: What warm-up aims for: the variance of a step's error in energy, for each
+            latent value. By default it is tight for an ordinary model, and loose for a network of
+            over 100 weights.
+        precondition: Whether warm-up learns the scales of the latent values, and up to 64 values
+            their correlations.
         warm_start: Whether warm-up begins with Adam.
         temperature: T.
         temper: "likelihood" targets p(D|w)^(1/T) p(w); "posterior" (p(D|w) p(w))^(1/T).
         likelihood: The likelihood sites, if not the observed ones.
     """
 
-    method = "sgld"
+    method = "mclmc"
 
     def __init__(
         self,
         model: Model,
         *,
-        batch_size: int | None = None,
-        steps_per_sample: int | None = None,
+        steps_per_sample: int = 10,
         step_size: float | None = None,
+        energy_variance: float | None = None,
         precondition: bool = True,
-        max_excess_variance: float = 0.1,
         warm_start: bool = True,
         temperature: Any = 1.0,
         temper: Temper = "likelihood",
         likelihood: str | Iterable[str] | None = None,
     ) -> None:
-        check_count("batch_size", batch_size, optional=True)
-        check_count("steps_per_sample", steps_per_sample, optional=True)
-        super().__init__(model, temperature, temper, likelihood, batch_size=batch_size)
-        self._steps_per_sample = steps_per_sample
-        self._settings = Langevin(1, step_size, precondition, max_excess_variance, warm_start)
-
-    def _build_sampler(self, target: Target) -> Sampler:
-        count = self._steps_per_sample or default_steps_per_sample(target)
-        return replace(self._settings, steps_per_sample=count)
-
-    @property
-    def default_fields(self) -> tuple[str, ...]:
-        return "z", *Langevin.stats
+        super().__init__(model, temperature, temper, likelihood, full_batch=True)
+        self._settings = Microcanonical(
+            steps_per_sample, step_size, energy_variance, precondition, warm_start
+        )
 
     def get_diagnostics_str(self, state: Any) -> str:
-        return f"steps of size {state.step_size:.2e}. energy={state.minibatch_energy:.4g}"
+        return f"steps of size {state.step_size:.2e}. energy={state.potential_energy:.4g}"
+
+
+class ParallelTempering(TargetKernel):
+    """HMC on a ladder of densities from the prior to the posterior, whose neighbours swap places.
+
+    It crosses between modes that one chain cannot, and `Posterior.from_mcmc` gives the log
+    evidence. The samples are those of the posterior's rung. Warm-up places the other rungs.
+
+    Args:
+        model: A NumPyro model.
+        num_temperatures: The number of rungs, the prior and the posterior included.
+        num_leapfrog_steps: The mean number of steps in a trajectory.
+        target_accept_prob: What warm-up aims for, on each rung.
+        temperature: T of the last rung.
+        temper: "likelihood" targets p(D|w)^(1/T) p(w); "posterior" (p(D|w) p(w))^(1/T).
+        likelihood: The likelihood sites, if not the observed ones.
+    """
+
+    method = "parallel_tempering"
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        num_temperatures: int = 16,
+        num_leapfrog_steps: int = 8,
+        target_accept_prob: float = 0.8,
+        temperature: Any = 1.0,
+        temper: Temper = "likelihood",
+        likelihood: str | Iterable[str] | None = None,
+    ) -> None:
+        super().__init__(model, temperature, temper, likelihood, full_batch=True)
+        self._settings = Replicas(num_temperatures, num_leapfrog_steps, target_accept_prob)
+
+    def get_diagnostics_str(self, state: Any) -> str:
+        return f"mean swap prob={state.swap_probs.mean():.2f}"

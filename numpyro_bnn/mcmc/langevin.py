@@ -1,14 +1,17 @@
-"""Stochastic-gradient Langevin dynamics that tunes itself.
+"""Stochastic-gradient Langevin dynamics, with or without momentum, that tunes itself.
 
-With step size e, preconditioner M = L L' and noise n, a step is
+With time step h, preconditioner M = L L', momentum decay b and noise n, a step is
 
-    z <- z - e M grad U(z) + sqrt(e / 2) L (n_previous + n).
+    q <- p - h L' grad U(z);    p <- b q + sqrt(1 - b^2) n;    z <- z + h L (q + p) / 2.
 
-Sharing each noise between two steps (Leimkuhler and Matthews) costs nothing, and makes the
-variance of a Gaussian target exact at any stable step size. Warm-up starts with Adam and then
-tunes M and e; both are fixed afterwards, so no correction term is needed.
+This order (BAOAB, of Leimkuhler and Matthews) makes the variances of a Gaussian target and of p
+exact at any stable step. SGLD is the case b = 0, where each noise is shared by two steps and the
+drift is -e M grad U. Both samplers call e = h^2 / 2 their step size. Warm-up starts with Adam and
+then tunes M and e; both are fixed afterwards, so no correction term is needed.
 """
 
+import math
+import numbers
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,17 +21,18 @@ import optax
 
 from numpyro_bnn.core import descent, noise
 from numpyro_bnn.core.dependence import prior_scale_sites
-from numpyro_bnn.core.options import check_count, check_positive
+from numpyro_bnn.core.options import check_choice, check_count, check_positive
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
 from numpyro_bnn.mcmc import preconditioner
-from numpyro_bnn.mcmc.preconditioner import Limits, times
+from numpyro_bnn.mcmc.preconditioner import Limits, Precondition, times
 
 _SMALL = 64  # Up to this many values: a dense preconditioner, and control variates.
 _GAUSSIAN_NOISE = 10_000  # Above it: noise of -1 and 1, which keeps the first weak order.
 _STIFFNESS = 0.4  # The step size times the largest curvature. The chain is stable below 2.
 _ADAM_SHARE = 0.4
 _TUNINGS = 16
+_BLOCK = 100  # The most steps whose noise is drawn together, and that are undone together.
 
 
 class Anchor(NamedTuple):
@@ -38,14 +42,20 @@ class Anchor(NamedTuple):
     gradient: Position
 
 
-class SGLDState(NamedTuple):
-    """The state of an SGLD chain.
+class LangevinState(NamedTuple):
+    """The state of an SGLD or SGHMC chain.
 
     Attributes:
+        i: The number of blocks of steps taken.
         minibatch_energy: The energy of the last minibatch. It is too noisy to serve as ``lp``.
         diverging: Whether the last transition blew up, and was undone.
         stiffness: The step size times the largest curvature, when last measured.
         excess_variance: The fraction by which minibatch noise inflates the variance.
+        kinetic_temperature: The mean square of the momentum, at the end of each block.
+        configurational_temperature: The mean of (z - origin) grad U over values and steps. Exact
+            dynamics make both 1; they are multiplied by T if the whole posterior is tempered.
+        momentum: p. A large chain without momentum keeps it as packed signs.
+        origin: The position at the last tuning.
         center: A running mean of the position, where the next anchor goes.
         safe: The last position from which a whole transition went well.
         energy_noise: How much the energy changes from one step to the next.
@@ -58,9 +68,12 @@ class SGLDState(NamedTuple):
     step_size: jax.Array
     stiffness: jax.Array
     excess_variance: jax.Array
+    kinetic_temperature: jax.Array
+    configurational_temperature: jax.Array
     root: Any
     anchor: Anchor | None
-    last_noise: Any
+    momentum: Any
+    origin: Position
     moments: Any
     scales: Position
     center: Position | None
@@ -72,7 +85,7 @@ class SGLDState(NamedTuple):
 
 @dataclass(frozen=True)
 class Langevin:
-    """The `Sampler` under `SGLD`, which describes its options.
+    """The `Sampler` under `SGLD` and `SGHMC`, which describe its options.
 
     Attributes:
         learns_params: Whether ``z`` holds the ``param`` sites too. Adam then moves them along the
@@ -81,25 +94,57 @@ class Langevin:
 
     steps_per_sample: int
     step_size: float | None = None
-    precondition: bool = True
+    precondition: Precondition = True
     max_excess_variance: float = 0.1
     warm_start: bool = True
+    momentum_decay: float = 0.0
+    cyclical: bool = False
     learns_params: bool = False
-
-    stats = ("diverging", "minibatch_energy", "step_size", "stiffness", "excess_variance")
 
     def __post_init__(self) -> None:
         check_count("steps_per_sample", self.steps_per_sample)
         check_positive("step_size", self.step_size, optional=True)
+        check_choice("precondition", self.precondition, (True, False, "layer", "value"))
         check_positive("max_excess_variance", self.max_excess_variance)
+        decay = self.momentum_decay
+        if not isinstance(decay, numbers.Real) or not 0 <= float(decay) < 1:
+            raise ValueError(f"`momentum_decay` must be at least 0 and below 1, got {decay!r}.")
 
-    def init(self, target: Target, rng_key: jax.Array, z: Position, num_warmup: int) -> SGLDState:
+    @property
+    def stats(self) -> tuple[str, ...]:
+        shared = "diverging", "minibatch_energy", "step_size", "stiffness", "excess_variance"
+        kinetic = ("kinetic_temperature",) if self.momentum_decay else ()
+        return *shared, *kinetic, "configurational_temperature"
+
+    @property
+    def _blocks(self) -> int:
+        return math.ceil(self.steps_per_sample / _BLOCK)
+
+    @property
+    def _length(self) -> int:
+        return round(self.steps_per_sample / self._blocks)
+
+    @property
+    def _heating(self) -> float:
+        """The excess variance, over the step size times the variance of the gradient."""
+        # Over a cycle, the mean of e weighted by e is three quarters of the peak.
+        share = 0.75 if self.cyclical else 1.0
+        return share * (1 + self.momentum_decay) / (1 - self.momentum_decay) / 2
+
+    def init(
+        self, target: Target, rng_key: jax.Array, z: Position, num_warmup: int
+    ) -> LangevinState:
         noise_key, batch_key = noise.subkeys(noise.subkey(rng_key), 2)
         scales, latent = target.step_scales(), _latent(target, z)
         is_small, zero = target.layout.size <= _SMALL, jnp.zeros(())
         anchored = is_small and target.batching is not None
-        start = {name: 0.1 * scales[name] if self.precondition else 1.0 for name in latent}
-        return SGLDState(
+        start = {name: 0.1 * scales[name] if self.precondition else zero + 1 for name in latent}
+        by_layer = self.precondition == "layer" or (
+            self.precondition is True and self.momentum_decay and not is_small
+        )
+        dense = is_small and self.precondition is True
+        momentum = _draw_noise(noise_key, latent, ())
+        return LangevinState(
             i=jnp.zeros((), int),
             z=z,
             minibatch_energy=zero,
@@ -107,9 +152,12 @@ class Langevin:
             step_size=zero + (self.step_size or 1.0),
             stiffness=zero,
             excess_variance=zero,
-            root=preconditioner.initial_root(latent, start, dense=is_small and self.precondition),
+            kinetic_temperature=zero,
+            configurational_temperature=zero,
+            root=start if by_layer else preconditioner.initial_root(latent, start, dense=dense),
             anchor=Anchor(z, optax.tree.zeros_like(z)) if anchored else None,
-            last_noise=_draw_noise(noise_key, latent, ()),
+            momentum=_read_noise(momentum, latent) if self.momentum_decay else momentum,
+            origin=latent,
             moments=descent.adam_init(z),
             scales=scales,
             center=latent if anchored else None,
@@ -119,7 +167,27 @@ class Langevin:
             rng_key=rng_key,
         )
 
-    def step(self, target: Target, state: SGLDState, i: jax.Array, num_warmup: int) -> SGLDState:
+    def step(
+        self, target: Target, state: LangevinState, i: jax.Array, num_warmup: int
+    ) -> LangevinState:
+        if self._blocks == 1:
+            return self._block(target, state, i, num_warmup)
+
+        def block(state: LangevinState, j: jax.Array) -> tuple[LangevinState, Any]:
+            state = self._block(target, state, i + j, num_warmup * self._blocks)
+            heat = state.kinetic_temperature, state.configurational_temperature
+            return state, (state.diverging, *heat)
+
+        state, (diverging, *heat) = jax.lax.scan(block, state, jnp.arange(self._blocks))
+        return state._replace(
+            diverging=diverging.any(),
+            kinetic_temperature=heat[0].mean(),
+            configurational_temperature=heat[1].mean(),
+        )
+
+    def _block(
+        self, target: Target, state: LangevinState, i: jax.Array, num_warmup: int
+    ) -> LangevinState:
         tune_key, move_key = noise.subkeys(noise.subkey(state.rng_key, state.i + 1), 2)
         first = int(_ADAM_SHARE * num_warmup) if self.warm_start else 0
         interval = max((num_warmup - first) // _TUNINGS, 1)
@@ -128,15 +196,15 @@ class Langevin:
         is_due = (since % interval == 0) | (since & (since - 1) == 0)
         is_due = (since == 0) | (is_due & (i < num_warmup))
 
-        def sample(state: SGLDState) -> SGLDState:
+        def sample(state: LangevinState) -> LangevinState:
             state = jax.lax.cond(
                 is_due, lambda s: self._tune(target, s, tune_key, i == first), lambda s: s, state
             )
             rate = descent.LEARNING_RATE * descent.decay(i - first, max(num_warmup - first, 1))
             return self._diffuse(target, state, move_key, rate)
 
-        def optimize(state: SGLDState) -> SGLDState:
-            return self._optimize(target, state, first * self.steps_per_sample)
+        def optimize(state: LangevinState) -> LangevinState:
+            return self._optimize(target, state, first * self._length)
 
         state = jax.lax.cond(i < first, optimize, sample, state) if first else sample(state)
         if state.center is not None:
@@ -145,19 +213,19 @@ class Langevin:
             state = state._replace(center=center)
         return state._replace(i=state.i + 1)
 
-    def _batches(self, target: Target, state: SGLDState) -> Any:
-        steps = state.i * self.steps_per_sample + jnp.arange(self.steps_per_sample)
+    def _batches(self, target: Target, state: LangevinState) -> Any:
+        steps = state.i * self._length + jnp.arange(self._length)
         return jax.vmap(target.draw_batch, (None, 0))(state.batch_key, steps)
 
-    def _optimize(self, target: Target, state: SGLDState, num_steps: int) -> SGLDState:
+    def _optimize(self, target: Target, state: LangevinState, num_steps: int) -> LangevinState:
         held = prior_scale_sites(target)
         search = descent.Descent(target, held, state.scales, state.batch_key, num_steps)
-        z, moments, energy = descent.descend(search, state.z, state.moments, self.steps_per_sample)
+        z, moments, energy = descent.descend(search, state.z, state.moments, self._length)
         return state._replace(z=z, safe=z, moments=moments, minibatch_energy=energy)
 
     def _tune(
-        self, target: Target, state: SGLDState, rng_key: jax.Array, is_first: jax.Array
-    ) -> SGLDState:
+        self, target: Target, state: LangevinState, rng_key: jax.Array, is_first: jax.Array
+    ) -> LangevinState:
         balance_key, measure_key = noise.subkeys(rng_key, 2)
         latent, root, anchor = _latent(target, state.z), state.root, state.anchor
 
@@ -178,75 +246,98 @@ class Langevin:
         return state._replace(
             root=root,
             anchor=anchor,
+            origin=latent,
             step_size=step_size,
             stiffness=step_size * limits.curvature,
-            excess_variance=step_size * limits.noise / 2,
+            excess_variance=step_size * limits.noise * self._heating,
         )
 
     def _step_size(self, old: jax.Array, limits: Limits, is_first: jax.Array) -> jax.Array:
         if self.step_size is not None:
             return old
         new = jnp.minimum(
-            _STIFFNESS / limits.curvature, 2 * self.max_excess_variance / limits.noise
+            _STIFFNESS / limits.curvature, self.max_excess_variance / (self._heating * limits.noise)
         )
         new = jnp.where(jnp.isfinite(new) & (new > 0), new, old / 4)
         return jnp.where(is_first, new, jnp.minimum(new, jnp.sqrt(new * old)))
 
-    def _diffuse(
-        self, target: Target, state: SGLDState, rng_key: jax.Array, rate: Any
-    ) -> SGLDState:
-        latent, size = _latent(target, state.z), state.step_size
-        draws = _draw_noise(rng_key, latent, (self.steps_per_sample,))
+    def _schedule(self, i: jax.Array) -> jax.Array:
+        """The factor on the time step: of the step before block ``i``, and of each in it."""
+        if not self.cyclical:
+            return jnp.ones(self._length + 1)
+        cycle = self._blocks * self._length
+        steps = (i % self._blocks * self._length + jnp.arange(-1, self._length)) % cycle
+        return jnp.cos(jnp.pi / 2 * steps / cycle)
 
-        def step(carry: Any, inputs: Any) -> tuple[Any, jax.Array]:
-            (z, last, moments), (batch, draw) = carry, inputs
+    def _diffuse(
+        self, target: Target, state: LangevinState, rng_key: jax.Array, rate: Any
+    ) -> LangevinState:
+        latent, size = _latent(target, state.z), state.step_size
+        draws, factors = _draw_noise(rng_key, latent, (self._length,)), self._schedule(state.i)
+        time_step = jnp.sqrt(2 * size)
+
+        def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
+            (z, momentum, moments), (batch, draw, before, factor) = carry, inputs
             energy, gradient = _gradient(target, z, batch, state.anchor)
-            drift = times(state.root, _latent(target, gradient), transpose=True)
-            move = jax.tree.map(
-                lambda g, a, b: jnp.sqrt(size / 2) * (a + b) - size * g,
-                drift,
-                _read_noise(last, latent),
-                _read_noise(draw, latent),
+            own, slope = _latent(target, z), _latent(target, gradient)
+            kicked = optax.tree.add_scale(
+                momentum if self.momentum_decay else _read_noise(momentum, latent),
+                -time_step * (before + factor) / 2,
+                times(state.root, slope, transpose=True),
             )
-            moved = optax.tree.add(_latent(target, z), times(state.root, move))
+            fresh = _read_noise(draw, latent)
+            if self.momentum_decay:
+                kept = 1 - factor * (1 - self.momentum_decay)
+                mix = jnp.sqrt(1 - kept**2)
+                draw = fresh = jax.tree.map(lambda q, n: kept * q + mix * n, kicked, fresh)
+            move = times(state.root, optax.tree.add(kicked, fresh))
+            moved = optax.tree.add_scale(own, time_step * factor / 2, move)
             if self.learns_params:
                 stepped, moments = descent.adam_update(z, gradient, moments, state.scales, rate)
                 moved = stepped | moved
-            return (moved, draw, moments), energy
+            virial = _inner(optax.tree.sub(own, state.origin), slope)
+            return (moved, draw, moments), (energy, virial)
 
         moments = state.moments if self.learns_params else None
-        (z, last, moments), energies = jax.lax.scan(
-            step, (state.z, state.last_noise, moments), (self._batches(target, state), draws)
+        batches = self._batches(target, state)
+        (z, momentum, moments), (energies, virials) = jax.lax.scan(
+            step, (state.z, state.momentum, moments), (batches, draws, factors[:-1], factors[1:])
         )
+        at_end = target.energy(z, jax.tree.map(lambda rows: rows[-1], batches))
+        unit = target.heat / target.layout.size
         # Heating up raises the energy by half a nat for each value. Far more is an instability.
         is_new = jnp.isinf(state.energy_noise)
         before = jnp.where(is_new, energies[0], state.minibatch_energy)
         changes = jnp.abs(jnp.diff(energies, prepend=before))
         usual = jnp.where(is_new, jnp.mean(changes[:4]), state.energy_noise)
         allowed = 100 + 2 * target.layout.size + (50 if len(energies) > 3 else 1000) * usual
-        is_finite = jnp.isfinite(energies).all() & jnp.isfinite(optax.tree.sum(z))
+        is_finite = jnp.isfinite(energies).all() & jnp.isfinite(at_end + optax.tree.sum(z))
         diverging = ~is_finite | (jnp.min(energies[-4:]) - before > allowed)
         went_well = state._replace(
             z=z,
             safe=state.z,
             moments=moments if self.learns_params else state.moments,
             minibatch_energy=energies[-1],
+            momentum=momentum,
+            kinetic_temperature=unit * (_inner(momentum, momentum) if self.momentum_decay else 0.0),
+            configurational_temperature=unit * jnp.mean(virials),
             # It may grow only slowly, or an instability would pass for noise.
             energy_noise=jnp.minimum(0.8 * usual + 0.2 * jnp.mean(changes), 1.1 * usual + 0.1),
         )
-        # The transition before may have ended badly, as its last position was not evaluated.
-        undone = state._replace(z=state.safe, step_size=size / 2)
+        # The transition before may have ended as the instability began.
+        last = jax.tree.map(lambda x: x[-1], draws)
+        last = _read_noise(last, latent) if self.momentum_decay else last
+        undone = state._replace(z=state.safe, momentum=last, step_size=size / 2)
         state = jax.lax.cond(diverging, lambda: undone, lambda: went_well)
-        return state._replace(last_noise=last, diverging=diverging)
-
-
-def default_steps_per_sample(target: Target) -> int:
-    """More for a small model, whose steps are cheap."""
-    return 100 if target.layout.size <= 1000 else 20
+        return state._replace(diverging=diverging)
 
 
 def _latent(target: Target, z: Position) -> Position:
     return {name: z[name] for name in target.layout.names}
+
+
+def _inner(a: Position, b: Position) -> Any:
+    return sum(jnp.sum(a[name] * b[name]) for name in a)
 
 
 def _gradient(target: Target, z: Position, batch: Any, anchor: Anchor | None) -> tuple[Any, Any]:

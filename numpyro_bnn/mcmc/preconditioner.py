@@ -1,12 +1,12 @@
 """Tuning a Langevin chain from differences of its gradients.
 
-The preconditioner is M = L L'. Its root L is a matrix for a small model, and a value for each
-coordinate otherwise. Tuning drives each row of L' H L, for the Hessian H, towards unit length, so
-that a step size means the same on any model.
+The preconditioner is M = L L'. Its root L is a matrix for a small model, and otherwise a number for
+each value or for each site. Tuning drives each row of L' H L, for the Hessian H, towards unit
+length, so that a step size means the same on any model.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from numpyro_bnn.core.types import Position
 
 #: Gradients at a stack of positions, all on the one minibatch that a key draws.
 Gradients = Callable[[Position, jax.Array], Position]
+Precondition = bool | Literal["layer", "value"]
 
 _PROBES = 16
 _MAX_CHANGE = 30.0
@@ -69,9 +70,11 @@ def balance(gradients: Gradients, root: Any, z: Position, rng_key: jax.Array, ha
     if isinstance(root, dict):
 
         def add(total: Position, key: jax.Array) -> tuple[Position, None]:
-            return jax.tree.map(lambda t, y: t + y**2, total, response(key)), None
+            return jax.tree.map(
+                lambda t, y: t + (y**2 if t.ndim else jnp.mean(y**2)), total, response(key)
+            ), None
 
-        zeros = jax.tree.map(jnp.zeros_like, z)
+        zeros = jax.tree.map(jnp.zeros_like, root)
         total, _ = jax.lax.scan(add, zeros, subkeys(rng_key, _PROBES))
         return jax.tree.map(lambda x, t: x * factor(jnp.sqrt(t / _PROBES)), root, total)
 

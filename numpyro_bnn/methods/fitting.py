@@ -8,10 +8,8 @@ import jax
 from numpyro_bnn.core.options import as_key
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Model, Temper
+from numpyro_bnn.methods.default import choose
 from numpyro_bnn.methods.method import Method
-from numpyro_bnn.methods.modes import map_estimate
-from numpyro_bnn.methods.samplers import nuts, sgld
-from numpyro_bnn.methods.variational import ivon
 from numpyro_bnn.posterior import Posterior
 
 
@@ -48,6 +46,20 @@ def fit(
         ValueError: The data is bad, or the method cannot handle a site. The message names which.
     """
     rng_key = as_key(rng_key)
+    options = {"temperature": temperature, "temper": temper, "likelihood": likelihood}
+    method, target = prepare(model, args, model_kwargs, method, batch_size, **options)
+    return run(method, target, rng_key, progress_bar)
+
+
+def prepare(
+    model: Model,
+    args: tuple[Any, ...],
+    model_kwargs: Mapping[str, Any] | None,
+    method: Method | None,
+    batch_size: int | None,
+    **tempering: Any,
+) -> tuple[Method, Target]:
+    """The method to run, and the checked target with the batches that it takes."""
     if method is not None and not isinstance(method, Method):
         raise ValueError(
             f"`method` must be made by calling a factory, as in `methods.ivon()`; got {method!r}."
@@ -56,25 +68,14 @@ def fit(
         model,
         *args,
         model_kwargs=model_kwargs,
-        temperature=temperature,
-        temper=temper,
-        likelihood=likelihood,
         batch_size=batch_size,
         full_batch=batch_size is None if method is None else method.full_batch,
+        **tempering,
     )
-    if method is None:
-        method, target = _choose(target, batch_size)
+    return choose(target, batch_size) if method is None else (method, target)
+
+
+def run(method: Method, target: Target, rng_key: jax.Array, progress_bar: bool) -> Posterior:
+    """Runs a method from a start that the key decides."""
     rng_key, params_key = jax.random.split(rng_key)
     return method.run(target.with_initial_params(params_key), rng_key, progress_bar)
-
-
-def _choose(target: Target, batch_size: int | None) -> tuple[Method, Target]:
-    """NUTS while it is quick, then SGLD while its draws are light, and then IVON."""
-    size, rows = target.layout.size, target.num_observations
-    if batch_size is None:
-        if 0 < size <= 200 and size * rows <= 1e6:
-            return nuts(), target
-        target = target.try_minibatched(256 if rows > 1024 else rows)
-    if size == 0:
-        return map_estimate(), target
-    return sgld() if size <= 20_000 else ivon(), target

@@ -1,24 +1,23 @@
-"""The methods that run Markov chains."""
+"""The methods that run Markov chains on all the data."""
 
 import math
 from dataclasses import replace
-from operator import attrgetter
-from typing import Any
 
 import jax
 import numpy as np
 
-from numpyro_bnn.core import backend
-from numpyro_bnn.core.loop import iterate, progress
-from numpyro_bnn.core.options import check_count, check_memory
+from numpyro_bnn.core.dependence import is_network
+from numpyro_bnn.core.options import check_count
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.mcmc.hamiltonian import Hamiltonian
-from numpyro_bnn.mcmc.langevin import Langevin
-from numpyro_bnn.mcmc.params import fit_params
-from numpyro_bnn.mcmc.sampler import Sampler, init_chains, step_chains
+from numpyro_bnn.mcmc.microcanonical import Microcanonical
+from numpyro_bnn.mcmc.replicas import Replicas
+from numpyro_bnn.mcmc.sampler import Sampler
+from numpyro_bnn.methods.chains import check_lengths, run_chains, split_steps
 from numpyro_bnn.methods.method import Method
 from numpyro_bnn.posterior import Posterior
-from numpyro_bnn.posterior.stock import chain_fields
+
+_MCLMC_WORK = 6e10  # Steps times latent values times rows, over all the chains.
 
 
 def nuts(
@@ -41,7 +40,7 @@ def nuts(
     The other arguments are those of `mcmc.TemperedNUTS`.
     """
     sampler = Hamiltonian("NUTS", step_size, target_accept_prob, dense_mass, max_tree_depth)
-    return _hamiltonian("nuts", sampler, num_steps, num_chains, num_warmup)
+    return _every_draw("nuts", sampler, num_steps, num_chains, num_warmup)
 
 
 def hmc(
@@ -58,119 +57,76 @@ def hmc(
     sampler = Hamiltonian(
         "HMC", step_size, target_accept_prob, dense_mass, trajectory_length=trajectory_length
     )
-    return _hamiltonian("hmc", sampler, num_steps, num_chains, num_warmup)
+    return _every_draw("hmc", sampler, num_steps, num_chains, num_warmup)
 
 
-def sgld(
+def mclmc(
     *,
     num_steps: int | None = None,
-    num_chains: int = 4,
+    num_chains: int | None = None,
     num_warmup: int | None = None,
     num_samples: int | None = None,
     step_size: float | None = None,
+    energy_variance: float | None = None,
     precondition: bool = True,
-    max_excess_variance: float = 0.1,
     warm_start: bool = True,
 ) -> Method:
-    """Stochastic-gradient Langevin dynamics.
+    """Microcanonical Langevin chains on all the data, each from its own optimised start.
 
     Args:
-        num_steps: The gradient steps of one chain, warm-up included. By default from 5,000 to
-            40,000, as the cost of a step allows, and at least 20 epochs.
-        num_chains: The number of chains.
+        num_steps: The steps of one chain, warm-up included; each takes two gradients. By default
+            from 3,000 to 10,000, as the cost of a step allows.
+        num_chains: By default 4, or up to 12 for a network whose steps are cheap.
         num_warmup: How many of the steps are warm-up; by default half.
-        num_samples: About how many draws each chain keeps: by default 500, or fewer if the model
-            is so large that all the draws would pass 256 MB.
+        num_samples: About how many draws each chain keeps, as for `sgld`.
 
-    The other arguments are those of `mcmc.SGLD`.
+    The other arguments are those of `mcmc.MCLMC`.
     """
-    _check_lengths(num_steps, num_chains, num_warmup)
-    check_count("num_samples", num_samples, optional=True)
-    settings = Langevin(1, step_size, precondition, max_excess_variance, warm_start)
+    check_lengths(num_steps, 1 if num_chains is None else num_chains, num_warmup, num_samples)
+    settings = Microcanonical(1, step_size, energy_variance, precondition, warm_start)
 
     def run(target: Target, rng_key: jax.Array, progress_bar: bool) -> Posterior:
-        target.require_latents("SGLD")
-        size, per_epoch = target.layout.size, target.batches_per_epoch
-        affordable = np.clip(1e10 * per_epoch / (size * target.num_observations), 5000, 40_000)
-        total = num_steps or int(
-            max(affordable, min(20 * per_epoch, 200_000), 2 * (num_warmup or 0))
-        )
-        warmup = total // 2 if num_warmup is None else num_warmup
-        kept = num_samples or int(np.clip(2**26 // (size * num_chains), 10, 500))
-        each = max((total - warmup) // kept, 1)
+        target.require_latents("MCLMC")
+        affordable = _MCLMC_WORK / (target.layout.size * target.num_observations)
+        usual = int(np.clip(affordable / 8, 3000, 10_000))
+        total = num_steps or max(usual, 2 * (num_warmup or 0))
+        members = 2 * int(np.clip(round(affordable / usual / 2), 2, 6)) if is_network(target) else 4
+        chains = num_chains or members
+        each, lengths = split_steps(target, total, chains, num_warmup, num_samples)
         sampler = replace(settings, steps_per_sample=each)
-        lengths = warmup // each, (total - warmup) // each
-        return _run_chains(
-            "sgld", sampler, target, rng_key, num_chains, lengths, progress_bar, each
-        )
+        return run_chains("mclmc", sampler, target, rng_key, chains, lengths, progress_bar, each)
 
-    return Method("sgld", run)
+    return Method("mclmc", run, full_batch=True)
 
 
-def _check_lengths(num_steps: int | None, num_chains: int, num_warmup: int | None) -> None:
-    check_count("num_steps", num_steps, optional=True)
-    check_count("num_chains", num_chains)
-    check_count("num_warmup", num_warmup, 0, optional=True)
-    if num_steps is not None and num_warmup is not None and num_warmup >= num_steps:
-        raise ValueError(
-            f"`num_steps` ({num_steps}) includes the warm-up, so it must exceed `num_warmup` "
-            f"({num_warmup})."
-        )
-
-
-def _hamiltonian(
-    name: str, sampler: Hamiltonian, num_steps: int, num_chains: int, num_warmup: int | None
+def parallel_tempering(
+    *,
+    num_steps: int = 2000,
+    num_chains: int = 2,
+    num_warmup: int | None = None,
+    num_temperatures: int = 16,
+    num_leapfrog_steps: int = 8,
+    target_accept_prob: float = 0.8,
 ) -> Method:
+    """HMC on a ladder from the prior to the posterior. It crosses modes and gives the log evidence.
+
+    A chain is a whole ladder. The arguments are those of `nuts` and `mcmc.ParallelTempering`.
+    """
+    sampler = Replicas(num_temperatures, num_leapfrog_steps, target_accept_prob)
+    return _every_draw("parallel_tempering", sampler, num_steps, num_chains, num_warmup)
+
+
+def _every_draw(
+    name: str, sampler: Sampler, num_steps: int, num_chains: int, num_warmup: int | None
+) -> Method:
+    """The method of a sampler whose every step is a draw."""
     check_count("num_steps", num_steps)
-    _check_lengths(num_steps, num_chains, num_warmup)
+    check_lengths(num_steps, num_chains, num_warmup)
     warmup = num_steps // 2 if num_warmup is None else num_warmup
 
     def run(target: Target, rng_key: jax.Array, progress_bar: bool) -> Posterior:
-        target.require_latents(sampler.algo)
+        target.require_latents(f"`{name}`")
         lengths = warmup, num_steps - warmup
-        return _run_chains(name, sampler, target, rng_key, num_chains, lengths, progress_bar)
+        return run_chains(name, sampler, target, rng_key, num_chains, lengths, progress_bar)
 
     return Method(name, run, full_batch=True)
-
-
-def _transition(context: tuple[Sampler, Target, int], state: Any) -> tuple[Any, Any]:
-    sampler, target, num_warmup = context
-    state = step_chains(sampler, target, state, num_warmup)
-    ravel = jax.vmap(target.layout.ravel) if state.i.ndim else target.layout.ravel
-    return state, (ravel(state.z), {name: attrgetter(name)(state) for name in sampler.stats})
-
-
-def _run_chains(
-    name: str,
-    sampler: Sampler,
-    target: Target,
-    rng_key: jax.Array,
-    num_chains: int,
-    lengths: tuple[int, int],
-    progress_bar: bool,
-    steps_each: int = 1,
-) -> Posterior:
-    """Runs chains for ``lengths``: so many transitions of warm-up, and so many that are kept."""
-    (num_warmup, num_draws), size = map(int, lengths), target.layout.size
-    what = f"{num_chains} x {num_draws:,} draws of {size:,} values"
-    check_memory(8.0 * num_chains * num_draws * size, what, "Keep fewer draws or chains.")
-    params_key, init_key, chain_key = jax.random.split(rng_key, 3)
-    target = fit_params(target, params_key, progress_bar)
-    starts = [target.init(key) for key in jax.random.split(init_key, num_chains)]
-    keys, count = jax.random.split(chain_key, num_chains), num_warmup + num_draws
-
-    with progress(num_chains * count * steps_each, name, progress_bar) as bar:
-
-        def run(key: jax.Array, z: Any) -> Any:
-            state = init_chains(sampler, target, key, z, num_warmup)
-            context, each = (sampler, target, num_warmup), steps_each * key.size
-            return iterate(
-                _transition, context, state, count, bar, skip=num_warmup, steps_each=each
-            )[1]
-
-        if backend.default_chain_method() == "vectorized":
-            records = run(keys, jax.tree.map(lambda *xs: np.stack(xs), *starts))
-            values, stats = jax.tree.map(lambda x: x.swapaxes(0, 1), records)
-        else:
-            values, stats = jax.tree.map(lambda *xs: np.stack(xs), *map(run, keys, starts))
-    return Posterior(**chain_fields(target, values, stats), method=name)

@@ -16,11 +16,15 @@ from numpyro_bnn.models._table import Table, check_same_length
 from numpyro_bnn.nn._arguments import Activation, counts
 from numpyro_bnn.nn._prior_keys import PriorLike
 from numpyro_bnn.nn._pytree import pytree
+from numpyro_bnn.nn.priors import Gaussian
 
 Noise = Literal["constant", "heteroscedastic", "student_t"]
 
 # In standard deviations of y. Without it the likelihood of an interpolating network is unbounded.
-_NOISE_FLOOR = 0.003
+_NOISE_FLOOR = 0.001
+# A narrower prior is so smooth that input-dependent noise explains the sharp features away.
+_PRIOR_SCALE = 2.0
+_FEW_ROWS = 500
 
 
 @pytree("x_scaler", "y_scaler", "prior")
@@ -88,7 +92,7 @@ def regression(
     x: Any,
     y: Any,
     *,
-    hidden: Sequence[int] = (16, 16),
+    hidden: Sequence[int] | None = None,
     activation: Activation = "silu",
     prior: PriorLike = None,
     noise: Noise = "heteroscedastic",
@@ -103,9 +107,11 @@ def regression(
         x: Training inputs, rows first: an array, list, Series or DataFrame of numbers. Further
             axes are flattened. A column that is constant here is ignored from then on.
         y: Training targets of shape (rows,) or (rows, outputs). One column counts as (rows,).
-        hidden: The size of each hidden layer. ``()`` gives a linear model.
+        hidden: The size of each hidden layer. ``()`` gives a linear model. By default there are
+            two, of 16 units for under 500 rows and else of 32.
         activation: A function, or a name such as ``"silu"``, ``"relu"`` or ``"tanh"``.
-        prior: The prior of the network ``"net"``, as for `nn.mlp`.
+        prior: The prior of the network ``"net"``, as for `nn.mlp`; by default
+            ``priors.Gaussian(2.0)``.
         noise: ``"heteroscedastic"`` for normal noise whose scale is a further output of the
             network; ``"constant"`` for one learned scale for each output; ``"student_t"`` for
             that with learned degrees of freedom, which tolerates outliers.
@@ -125,6 +131,8 @@ def regression(
         )
     x, y = inputs.read(x), targets.read(y)
     check_same_length(x, y)
+    if hidden is None:
+        hidden = (16, 16) if len(x) < _FEW_ROWS else (32, 32)
     model = Regression(
         inputs=inputs,
         targets=targets,
@@ -132,7 +140,7 @@ def regression(
         y_scaler=TargetScaler.of(y),
         hidden=counts("hidden", hidden, allow_empty=True),
         activation=activation,
-        prior=as_pytree(prior),
+        prior=as_pytree(Gaussian(_PRIOR_SCALE) if prior is None else prior),
         noise=noise,
     )
     model._check_options()

@@ -4,7 +4,7 @@ Each function draws on ``ax``, or on a new figure, and returns the matplotlib ``
 this module does not import matplotlib.
 """
 
-from numpyro_bnn.plots._fits import reliability, training_trace
+from numpyro_bnn.plots._fits import reliability, temperature_sweep, training_trace
 from numpyro_bnn.plots._predictions import entropy_map, predictive_bands
 from numpyro_bnn.plots._priors import class_correlation, prior_draws, scale_sweep
 
@@ -15,5 +15,6 @@ __all__ = [
     "prior_draws",
     "reliability",
     "scale_sweep",
+    "temperature_sweep",
     "training_trace",
 ]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from numpyro_bnn.core.options import check_count
-from numpyro_bnn.diagnostics import metrics
+from numpyro_bnn.diagnostics import TemperatureSweep, metrics
 from numpyro_bnn.plots._common import axes, require
 from numpyro_bnn.posterior import Posterior, Prediction
 
@@ -85,6 +85,44 @@ def training_trace(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
         if 0 < 5 * (high - low) < np.nanmax(history) - low:
             ax.set_ylim(low - 0.1 * (high - low), high + (high - low))
     ax.set(xlabel="step", ylabel="loss")
+    return ax
+
+
+def temperature_sweep(
+    sweep: TemperatureSweep, *, label: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """The curve of `learn_temperature`, with a star on the best T.
+
+    The band is one standard error of the difference from the best. Hollow points are unreliable.
+
+    Args:
+        sweep: What `learn_temperature` returned.
+        label: The curve's name in the legend, for several on one axes.
+        ax: The axes to draw on.
+    """
+    from matplotlib.colors import to_rgba
+
+    require("sweep", sweep, TemperatureSweep, "learn_temperature")
+    ax, temperatures, scores, good = axes(ax), sweep.temperatures, sweep.scores, sweep.reliable
+    name = f"best T = {sweep.temperature:.3g}"
+    (line,) = ax.plot(temperatures, scores, label=f"{label}: {name}" if label else name)
+    color, best = line.get_color(), temperatures == sweep.temperature
+    ax.fill_between(
+        temperatures, scores - sweep.errors, scores + sweep.errors, color=color, alpha=0.15, lw=0
+    )
+    ax.scatter(
+        temperatures,
+        scores,
+        20,
+        np.where(good[:, None], to_rgba(color), 1.0),
+        edgecolors=color,
+        zorder=3,
+    )
+    ax.scatter(temperatures[best], scores[best], 200, color=color, marker="*", zorder=4)
+    ax.set(xscale="log", xlabel=f"temperature of the {sweep.posterior.temper}")
+    kind = "leave-one-out" if sweep.criterion == "loo" else "held-out"
+    ax.set_ylabel(f"{kind} log density of a point")
+    ax.legend()
     return ax
 
 

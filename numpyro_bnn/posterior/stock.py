@@ -12,6 +12,7 @@ from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Model
 from numpyro_bnn.curvature.laplace import Approximation
+from numpyro_bnn.mcmc import ladder
 from numpyro_bnn.mcmc.base import TargetKernel
 from numpyro_bnn.posterior.draws import Draws
 from numpyro_bnn.vi.base import TargetGuide
@@ -35,15 +36,24 @@ def chain_fields(target: Target, values: Any, stats: Mapping[str, Any]) -> dict[
     stats = {
         name.rpartition(".")[2]: np.asarray(x)
         for name, x in stats.items()
-        if isinstance(x, jax.Array | np.ndarray) and x.ndim == 2
+        if isinstance(x, jax.Array | np.ndarray)
     }
-    return {
+    fields = {
         "target": target,
         "distribution": Draws(values),
         "kind": "mcmc",
         "history": stats.get("potential_energy", stats.get("minibatch_energy")),
-        "sample_stats": stats,
+        "sample_stats": {name: x for name, x in stats.items() if x.ndim == 2},
     }
+    if "log_ratios" in stats:
+        betas = stats["inverse_temperatures"][:, -1]
+        fields["log_evidence"], error = ladder.log_evidence(betas, stats["log_ratios"])
+        fields["details"] = {
+            "inverse_temperatures": betas,
+            "swap_rates": stats["swap_probs"].mean(axis=1),
+            "log_evidence_error": error,
+        }
+    return fields
 
 
 def read_mcmc(

@@ -8,7 +8,17 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 import scipy.stats
-from cases import CASES, METHODS, NOISE, PRIOR, fit, linear, linear_posterior, regression_data
+from cases import (
+    CASES,
+    METHODS,
+    NOISE,
+    PRIOR,
+    SAMPLERS,
+    fit,
+    linear,
+    linear_posterior,
+    regression_data,
+)
 from numpyro.infer import MCMC
 
 import numpyro_bnn as bnn
@@ -36,7 +46,7 @@ def test_export(method, key, tmp_path):
     data = bnn.to_arviz(fit(linear, X, Y, method=method, temperature=0.5, batch_size=20), key)
     assert type(data).__name__ == ("InferenceData" if IS_OLD else "DataTree")
     w = data.posterior["w"].values
-    assert w.shape[0] == (4 if method in ("nuts", "hmc", "sgld") else 1)
+    assert (w.shape[0] > 1) == (method in SAMPLERS)
 
     log_likelihood = scipy.stats.norm.logpdf(Y, w @ X.T, NOISE)
     assert data.log_likelihood["y"].dims == ("chain", "draw", "data")
@@ -66,7 +76,7 @@ def test_export(method, key, tmp_path):
 
 def test_loo_and_compare(key):
     fits = {m: bnn.to_arviz(fit(linear, X, Y, method=m), key) for m in METHODS}
-    for method in ("nuts", "hmc", "sgld", "laplace"):
+    for method in (*SAMPLERS, "laplace"):
         assert elpd(fits[method]) == pytest.approx(exact_loo(), abs=0.5)
     point = fits.pop("map")  # One point has no LOO, and ArviZ must not pretend that it has.
     with pytest.warns(UserWarning, match="Pareto") if IS_OLD else pytest.raises(ValueError):

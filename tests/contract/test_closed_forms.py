@@ -9,6 +9,7 @@ import scipy.special
 from cases import (
     METHODS,
     MINIBATCH,
+    SAMPLERS,
     assert_gaussian,
     fit,
     linear,
@@ -61,7 +62,7 @@ def test_strong_correlation_and_unequal_scales(method, key):
     mean, precision = linear_posterior(x, y)
     draws = np.asarray(fit(linear, x, y, method=method).sample(key, 8000)["w"])
     assert_gaussian(draws, mean, precision, method)
-    if method in ("nuts", "hmc", "sgld", "laplace"):
+    if method in (*SAMPLERS, "laplace"):
         covariance = np.linalg.inv(precision)
         sd = np.sqrt(np.diag(covariance))
         np.testing.assert_allclose(np.corrcoef(draws.T), covariance / np.outer(sd, sd), atol=0.07)

@@ -13,6 +13,9 @@ KERNELS = {
     "nuts": bnn.mcmc.TemperedNUTS,
     "hmc": bnn.mcmc.TemperedHMC,
     "sgld": lambda model, **options: bnn.mcmc.SGLD(model, batch_size=20, **options),
+    "sghmc": lambda model, **options: bnn.mcmc.SGHMC(model, batch_size=20, **options),
+    "mclmc": bnn.mcmc.MCLMC,
+    "parallel_tempering": bnn.mcmc.ParallelTempering,
 }
 GUIDES = {"ivon": bnn.vi.AutoIVON, "laplace": bnn.vi.AutoLaplace}
 X, Y = regression_data()
@@ -32,7 +35,9 @@ def run_svi(guide, key, *args, num_steps=4000, **options):
 @pytest.mark.parametrize(
     ("name", "chain_method"),
     [(name, how) for name in ("nuts", "sgld") for how in ("sequential", "vectorized", "parallel")]
-    + [("hmc", "vectorized"), ("hmc", jax.vmap)],
+    + [("hmc", "vectorized"), ("hmc", jax.vmap)]
+    + [("sghmc", "vectorized"), ("mclmc", "vectorized"), ("parallel_tempering", "vectorized")]
+    + [("mclmc", "parallel")],
 )
 def test_chain_methods(name, chain_method, key):
     if chain_method == "parallel" and jax.local_device_count() < 2:

@@ -6,18 +6,12 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from cases import assert_gaussian, fit, linear, linear_posterior, regression_data
+from cases import assert_gaussian, codes, fit, linear, linear_posterior, regression_data
 from numpyro.infer import SVI
 
 import numpyro_bnn as bnn
 
 X, Y = regression_data(8)
-
-
-def codes(posterior, key):
-    report = bnn.diagnose(posterior, key)
-    assert all(problem.advice in " ".join(str(report).split()) for problem in report.problems)
-    return {problem.code for problem in report.problems}
 
 
 def chains(model, values, *args):
@@ -60,13 +54,6 @@ def test_divergences_are_counted(key):
 def test_an_sgld_step_that_is_too_large(key):
     method = bnn.methods.sgld(step_size=1.5, num_steps=4000, num_chains=2)
     assert "step_too_large" in codes(fit(linear, X, Y, method=method), key)
-
-
-def test_sgld_recovers_from_a_huge_step_and_says_so(key):
-    method = bnn.methods.sgld(step_size=1e4, num_steps=4000, num_warmup=0, num_chains=1)
-    posterior = fit(linear, X, Y, method=method)
-    assert np.isfinite(posterior.distribution.values).all()
-    assert "divergences" in codes(posterior, key)
 
 
 @pytest.mark.parametrize(

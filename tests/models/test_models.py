@@ -36,7 +36,7 @@ def test_regression_likelihood_is_in_the_users_units(noise, y):
     values = {"net.0.w": w, "net.0.b": w[0], "noise": per_output / 2, "df": 5 * per_output}
     f = Z @ w + w[0]
     relative = np.logaddexp(0, f[:, width:]) if noise == "heteroscedastic" else 0.5
-    loc, scale = y.mean(0) + y.std(0) * f[:, :width], y.std(0) * (0.003 + relative)
+    loc, scale = y.mean(0) + y.std(0) * f[:, :width], y.std(0) * (0.001 + relative)
     family = stats.t(5, loc, scale) if noise == "student_t" else stats.norm(loc, scale)
     got = pointwise(regression(X, y, hidden=(), noise=noise), values, X, y)
     np.testing.assert_allclose(got, family.logpdf(columns).sum(1), rtol=2e-3, atol=2e-3)
@@ -58,7 +58,7 @@ def test_a_constant_target_has_a_proper_likelihood():
     y = np.full(40, 7.1)
     values = {"net.0.w": np.zeros((2, 2)), "net.0.b": np.array([0.0, -100.0])}
     got = pointwise(regression(X, y, hidden=()), values, X, y)
-    np.testing.assert_allclose(got, stats.norm(0, 0.003).logpdf(0), rtol=1e-4)
+    np.testing.assert_allclose(got, stats.norm(0, 0.001).logpdf(0), rtol=1e-4)
 
 
 def test_sites_name_their_axes():

@@ -1,0 +1,62 @@
+"""How 10, 100 and 1,000 rows correct a prior whose draws favour one class.
+
+Under a wide prior each network gives nearly all of scikit-learn's digits to a class of its own,
+though the average over networks is uniform. A few rows are enough to undo that. The plot shows
+single draws: each bar is one network's class probabilities, averaged over held-out images.
+"""
+
+import argparse
+from pathlib import Path
+
+import jax
+import matplotlib.pyplot as plt
+import numpyro
+import numpyro.distributions as dist
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+
+import numpyro_bnn as bnn
+
+
+def model(x, y=None):
+    logits = bnn.nn.mlp("net", x, [16, 16, 10], prior=bnn.nn.priors.Gaussian(3.0))
+    with numpyro.plate("data", len(x)):
+        numpyro.sample("y", dist.Categorical(logits=logits), obs=y)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("output"), help="folder for the plot")
+    parser.add_argument("--quick", action="store_true", help="few rows and steps: a smoke test")
+    options = parser.parse_args()
+    options.output.mkdir(parents=True, exist_ok=True)
+    key = jax.random.key(0)
+
+    pixels, labels = load_digits(return_X_y=True)
+    x, x_test, y, y_test = train_test_split(
+        pixels / 16, labels, test_size=500, random_state=0, stratify=labels
+    )
+    predictions = {"prior": bnn.diagnostics.prior_predict(model, key, x_test)}
+    method = bnn.methods.mclmc(num_steps=100 if options.quick else 3000, num_chains=4)
+    for rows in (10,) if options.quick else (10, 100, 1000):
+        some_x, _, some_y, _ = train_test_split(x, y, train_size=rows, random_state=0, stratify=y)
+        posterior = bnn.fit(model, key, some_x, some_y, method=method)
+        predictions[f"{rows:,} rows"] = posterior.predict(key, x_test, num_samples=200)
+
+    figure, axes = plt.subplots(
+        1, len(predictions), figsize=(17, 4.5), sharey=True, layout="constrained"
+    )
+    print(f"{'':12}{'top class':>10}{'accuracy':>10}{'NLL':>8}")
+    for ax, (name, prediction) in zip(axes, predictions.items(), strict=True):
+        share = prediction.means.mean(axis=1).max(axis=-1).mean()
+        scores = bnn.diagnostics.scores(prediction, y_test)
+        print(f"{name:12}{share:10.2f}{scores['accuracy']:10.3f}{scores['nll']:8.3f}")
+        bnn.plots.prior_draws(prediction, num_draws=12, ax=ax)
+        ax.set_title(f"{name}: a draw's top class gets {share:.0%}")
+        if ax is not axes[-1]:
+            ax.get_legend().remove()
+    figure.savefig(options.output / "data_corrects_prior.png", dpi=110)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Targets on other rows than their own, for fitting on some rows and scoring on the rest."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_bnn.core import rows
+from numpyro_bnn.core.call import Arguments
+from numpyro_bnn.core.data_checks import check_data
+from numpyro_bnn.core.probe import settle_start
+from numpyro_bnn.core.sites import Inspection, ModelError, inspect_arguments, inspect_call
+from numpyro_bnn.core.target import Target
+
+
+def on_arguments(target: Target, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> Target:
+    """The target of the same model and latent sites on other data, which is checked."""
+    arguments = Arguments(target.call.unpack()[0], args, kwargs, dict(target.columns))
+    inspection = inspect_arguments(arguments)
+    other = _on(target, inspection)
+    settle_start(other, check_data(inspection))
+    return other
+
+
+def split(target: Target, share: float, rng_key: jax.Array) -> tuple[Target, Target]:
+    """The target on a random part of its rows, and on the held-out ``share``."""
+    size = rows.count_rows(target.call, target.structure) or 0
+    count = round(share * size)
+    if not 0 < count < size:
+        raise ValueError(f"A share of {share} of {size} rows leaves no rows on one side.")
+    batching = target.minibatched(1).batching
+    assert batching is not None
+    names = batching.arrays or [n for n, x in target.call.arrays.items() if x.shape[:1] == (size,)]
+    order = np.random.default_rng(np.asarray(jax.random.key_data(rng_key))).permutation(size)
+
+    def part(chosen: np.ndarray) -> Target:
+        try:
+            inspection = inspect_call(target.call.take(names, np.sort(chosen)))
+        except Exception as error:  # The model's own code may raise anything.
+            raise ModelError(f"The model fails on {len(chosen)} of its rows: {error}") from error
+        if rows.row_plates(inspection.structure, size):
+            raise ModelError(f"A plate of the model keeps its size {size} on fewer rows.")
+        return _on(target, inspection)
+
+    kept = part(order[count:])
+    if target.batching:
+        kept = kept.minibatched(target.batching.groups[0][2])
+    return kept, part(order[:count])
+
+
+def _on(target: Target, inspection: Inspection) -> Target:
+    other = replace(target, call=inspection.call, structure=inspection.structure, batching=None)
+    observed = other.structure.names("observed", "factor")
+    if missing := [name for name in target.likelihood if name not in observed]:
+        raise ModelError(f"The held-out data gives site {missing[0]!r} no value. Pass its labels.")
+    for name in {*target.layout.names, *other.layout.names}:
+        old, new = (t.structure.by_name.get(name) for t in (target, other))
+        if old is None or new is None or old.shape != new.shape:
+            raise ModelError(
+                f"Site {name!r} changes with the data, so one fit cannot score other rows."
+            )
+    return other

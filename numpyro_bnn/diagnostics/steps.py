@@ -1,0 +1,105 @@
+"""What a sampler's own statistics say of its steps and swaps."""
+
+import numpy as np
+
+from numpyro_bnn.diagnostics.findings import Findings
+from numpyro_bnn.mcmc.microcanonical import TIGHT, default_variance
+from numpyro_bnn.posterior import Posterior
+
+_MAX_HEAT = 1.3  # A temperature over its exact value: the factor on the variances.
+_MAX_LOOSENESS = 50  # A measured energy variance over the default aim. Its tail is heavy.
+_MAX_UNDONE = 0.1
+_MIN_SWAP_RATE = 0.1
+_MIN_ROUND_TRIPS = 20
+
+
+def check_steps(posterior: Posterior, findings: Findings) -> None:
+    """Adds what the sample statistics show."""
+    stats = posterior.sample_stats
+    is_loose = "energy_variance" in stats and default_variance(posterior.target) > TIGHT
+    if "diverging" in stats:
+        _check_divergences(stats["diverging"], is_loose, findings)
+    signs = [*_limit_signs(posterior, findings), *_heat_signs(posterior, findings)]
+    if signs:
+        options = "`energy_variance`" if "energy_variance" in stats else "`max_excess_variance`"
+        findings.flag(
+            "step_too_large",
+            f"The step is too large for the draws to be right: {'; '.join(signs)}.",
+            f"Leave `step_size` and {options} unset, or lower them. Longer warm-up and larger "
+            "batches help too.",
+        )
+    if is_loose:
+        findings.notes.append(
+            "The default step for a network is long, which widens its stiffest directions. To "
+            f"check that this does not matter, compare with `energy_variance={TIGHT}`."
+        )
+    if "swap_rates" in posterior.details:
+        _check_ladder(posterior, findings)
+
+
+def _check_divergences(diverging: np.ndarray, is_loose: bool, findings: Findings) -> None:
+    findings.stats["divergences"] = count = int(diverging.sum())
+    # Long steps meet a wall now and then. Such a step is undone, as a rejected one is.
+    if count > (_MAX_UNDONE * diverging.size if is_loose else 0):
+        findings.flag(
+            "divergences",
+            f"{count} of {diverging.size} transitions diverged.",
+            "Take smaller steps (a higher `target_accept_prob`, or a lower `step_size` or "
+            "`energy_variance`), or non-centre hierarchical sites.",
+        )
+
+
+def _limit_signs(posterior: Posterior, findings: Findings) -> list[str]:
+    stats, signs = posterior.sample_stats, []
+    if "stiffness" in stats:
+        stiffness, excess = float(stats["stiffness"].max()), float(stats["excess_variance"].max())
+        findings.stats |= {"stiffness": stiffness, "excess_variance": excess}
+        if not stiffness <= 1.2:
+            signs.append(f"it is {stiffness:.2g} times the inverse curvature")
+        if not excess <= _MAX_HEAT - 1:
+            signs.append(f"minibatch noise inflates the variance by about {excess:.0%}")
+    if "energy_variance" in stats:
+        findings.stats["energy_variance"] = found = float(stats["energy_variance"].mean())
+        if not found <= _MAX_LOOSENESS * default_variance(posterior.target):
+            signs.append(f"its error in energy has a variance of {found:.2g} for each value")
+    return signs
+
+
+def _heat_signs(posterior: Posterior, findings: Findings) -> list[str]:
+    """A low reading only shows that a chain is still spreading, which R-hat sees better."""
+    exact, signs = float(posterior.target.heat), []
+    for kind in ("kinetic", "configurational"):
+        readings = posterior.sample_stats.get(f"{kind}_temperature")
+        if readings is None:
+            continue
+        findings.stats[f"{kind}_temperature"] = mean = float(readings.mean(dtype=float))
+        parts = np.ravel([x.mean(axis=1) for x in np.array_split(readings, 5, axis=1) if x.size])
+        error = parts.std() / np.sqrt(max(len(parts) - 1, 1))
+        if not mean - 2 * error <= _MAX_HEAT * exact:
+            signs.append(f"the {kind} temperature reads {mean:.3g} and not {exact:g}")
+    return signs
+
+
+def _check_ladder(posterior: Posterior, findings: Findings) -> None:
+    rates = posterior.details["swap_rates"]
+    trips = int(posterior.sample_stats["round_trip"].sum())
+    findings.stats |= {
+        "min_swap_rate": float(rates.min()),
+        "mean_swap_rate": float(rates.mean()),
+        "round_trips": trips,
+        "log_evidence_error": float(posterior.details["log_evidence_error"]),
+    }
+    if not rates.min() >= _MIN_SWAP_RATE:
+        pair = int(rates.min(axis=0).argmin())
+        findings.flag(
+            "low_swap_rate",
+            f"Rungs {pair} and {pair + 1} swap only {rates.min():.0%} of the time.",
+            "Raise `num_temperatures`, or make warm-up longer. Until then neither the modes' "
+            "weights nor the evidence can be trusted.",
+        )
+    if trips < _MIN_ROUND_TRIPS:
+        findings.flag(
+            "few_round_trips",
+            f"Only {trips} draws went all the way from the prior to the posterior.",
+            "Run for longer or raise `num_temperatures`: these draws are what finds the modes.",
+        )
