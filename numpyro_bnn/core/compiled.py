@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 P = ParamSpec("P")
@@ -94,7 +95,7 @@ def prepared(fn: Callable[P, R]) -> Callable[P, Callable[[], R]]:
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Callable[[], R]:
         program, arrays = programs.find(args, kwargs)
-        executable, is_x64 = program.lower(arrays).compile(), jax.config.jax_enable_x64
+        executable, is_x64 = program.lower(arrays).compile(), jnp.result_type(float).itemsize == 8
 
         def job() -> R:
             with jax.enable_x64(is_x64):

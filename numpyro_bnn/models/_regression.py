@@ -22,8 +22,8 @@ Noise = Literal["constant", "heteroscedastic", "student_t"]
 
 # In standard deviations of y. Without it the likelihood of an interpolating network is unbounded.
 _NOISE_FLOOR = 0.001
-# A narrower prior is so smooth that input-dependent noise explains the sharp features away.
-_PRIOR_SCALE = 2.0
+# Narrower hidden layers are so smooth that input-dependent noise explains sharp features away.
+_HIDDEN_SCALE = 2.0
 _FEW_ROWS = 500
 
 
@@ -111,7 +111,7 @@ def regression(
             two, of 16 units for under 500 rows and else of 32.
         activation: A function, or a name such as ``"silu"``, ``"relu"`` or ``"tanh"``.
         prior: The prior of the network ``"net"``, as for `nn.mlp`; by default
-            ``priors.Gaussian(2.0)``.
+            ``priors.Gaussian(2.0)`` for hidden layers and ``priors.Gaussian(1.0)`` for the last.
         noise: ``"heteroscedastic"`` for normal noise whose scale is a further output of the
             network; ``"constant"`` for one learned scale for each output; ``"student_t"`` for
             that with learned degrees of freedom, which tolerates outliers.
@@ -133,14 +133,17 @@ def regression(
     check_same_length(x, y)
     if hidden is None:
         hidden = (16, 16) if len(x) < _FEW_ROWS else (32, 32)
+    hidden = counts("hidden", hidden, allow_empty=True)
+    if prior is None:
+        prior = {"*": Gaussian(_HIDDEN_SCALE), len(hidden): Gaussian()}
     model = Regression(
         inputs=inputs,
         targets=targets,
         x_scaler=InputScaler.of(x),
         y_scaler=TargetScaler.of(y),
-        hidden=counts("hidden", hidden, allow_empty=True),
+        hidden=hidden,
         activation=activation,
-        prior=as_pytree(Gaussian(_PRIOR_SCALE) if prior is None else prior),
+        prior=as_pytree(prior),
         noise=noise,
     )
     model._check_options()
