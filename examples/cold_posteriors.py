@@ -6,10 +6,9 @@ that, since it keeps the mode where it is. A prior that is too wide is mended by
 which narrows it.
 """
 
-import argparse
 import warnings
-from pathlib import Path
 
+import _options
 import jax
 import matplotlib.pyplot as plt
 import numpyro
@@ -31,11 +30,7 @@ def model(x, alpha, y=None):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("output"), help="folder for the plot")
-    parser.add_argument("--quick", action="store_true", help="few steps: a smoke test")
-    options = parser.parse_args()
-    options.output.mkdir(parents=True, exist_ok=True)
+    options = _options.parse(__doc__)
 
     pixels, labels = load_digits(return_X_y=True)
     x, x_held, y, y_held = train_test_split(

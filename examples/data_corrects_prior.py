@@ -5,9 +5,7 @@ though the average over networks is uniform. A few rows are enough to undo that.
 single draws: each bar is one network's class probabilities, averaged over held-out images.
 """
 
-import argparse
-from pathlib import Path
-
+import _options
 import jax
 import matplotlib.pyplot as plt
 import numpyro
@@ -25,11 +23,7 @@ def model(x, y=None):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("output"), help="folder for the plot")
-    parser.add_argument("--quick", action="store_true", help="few rows and steps: a smoke test")
-    options = parser.parse_args()
-    options.output.mkdir(parents=True, exist_ok=True)
+    options = _options.parse(__doc__)
     key = jax.random.key(0)
 
     pixels, labels = load_digits(return_X_y=True)

@@ -4,11 +4,10 @@ One small convolutional network is fitted by MAP, IVON, tempered SGLD and Laplac
 held-out scores and diagnostics, and saves its plots and an ArviZ file.
 """
 
-import argparse
 import time
 import warnings
-from pathlib import Path
 
+import _options
 import jax
 import matplotlib.pyplot as plt
 import numpyro
@@ -73,11 +72,7 @@ def inspect_in_arviz(posterior, key, output):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("output"), help="folder for the files")
-    parser.add_argument("--quick", action="store_true", help="few rows and steps: a smoke test")
-    options = parser.parse_args()
-    options.output.mkdir(parents=True, exist_ok=True)
+    options = _options.parse(__doc__)
     started, key = time.perf_counter(), jax.random.key(0)
 
     pixels, labels = load_digits(return_X_y=True)

@@ -1,11 +1,13 @@
 """Bayesian deep learning for NumPyro."""
 
-from numpyro_bnn import diagnostics, handlers, linalg, mcmc, methods, models, nn, plots, vi
+from numpyro_bnn import diagnostics, handlers, linalg, mcmc, methods, models, nn, optim, plots, vi
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.diagnostics import diagnose, learn_temperature, prior_check, to_arviz
 from numpyro_bnn.linalg import Gaussian
 from numpyro_bnn.methods.fitting import fit
+from numpyro_bnn.methods.updating import update
 from numpyro_bnn.posterior import Draws, Posterior, Prediction
+from numpyro_bnn.posterior.merging import merge
 
 __all__ = [
     "Draws",
@@ -20,11 +22,14 @@ __all__ = [
     "learn_temperature",
     "linalg",
     "mcmc",
+    "merge",
     "methods",
     "models",
     "nn",
+    "optim",
     "plots",
     "prior_check",
     "to_arviz",
+    "update",
     "vi",
 ]

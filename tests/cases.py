@@ -24,12 +24,20 @@ METHODS = {
     "mclmc": bnn.methods.mclmc(),
     "parallel_tempering": bnn.methods.parallel_tempering(),
     "ivon": bnn.methods.ivon(),
+    "von": bnn.methods.von(),
+    "vogn": bnn.methods.vogn(),
+    "ogn": bnn.methods.ogn(),
+    "gaussian_mixture": bnn.methods.gaussian_mixture(),
+    "mean_field": bnn.methods.mean_field(),
     "laplace": bnn.methods.laplace("dense"),
     "laplace_diag": bnn.methods.laplace("diag"),
 }
 MEAN_FIELD = ("ivon", "laplace_diag")
 SAMPLERS = ("nuts", "hmc", "sgld", "sghmc", "mclmc", "parallel_tempering")
-MINIBATCH = ("map", "sgld", "sghmc", "ivon", "laplace")
+FULL_BATCH = ("nuts", "hmc", "mclmc", "parallel_tempering", "laplace_diag")
+MINIBATCH = tuple(name for name in METHODS if name not in FULL_BATCH)
+# Their variances come from squared gradients. `tests/rule` holds those to their own fixed points.
+EMPIRICAL = ("vogn", "ogn")
 
 
 def fit(model, *args, method, seed=0, **options):
@@ -82,11 +90,11 @@ def assert_gaussian(draws, mean, precision, method, mean_tol=0.15, sd_tol=0.15):
     """Holds draws to a Gaussian, or to its mean-field optimum for a mean-field method."""
     draws = np.asarray(draws, float).reshape(len(draws), -1)
     sd = np.sqrt(np.diag(np.linalg.inv(precision)))
-    if method in MEAN_FIELD:
+    if method in MEAN_FIELD + EMPIRICAL:
         sd = np.diag(precision) ** -0.5
     np.testing.assert_allclose((draws.mean(0) - mean) / sd, 0, atol=mean_tol)
-    expected = 0 if method == "map" else 1
-    np.testing.assert_allclose(draws.std(0) / sd, expected, atol=sd_tol)
+    if method not in EMPIRICAL:
+        np.testing.assert_allclose(draws.std(0) / sd, method != "map", atol=sd_tol)
 
 
 @dataclass
@@ -97,7 +105,6 @@ class Case:
     args: tuple
     reference: object = None
     params: dict = field(default_factory=dict)
-    options: dict = field(default_factory=dict)
 
 
 def _constrained(x, counts, y):
@@ -176,6 +183,21 @@ def _two_sites(x, y, z):
         numpyro.sample("z", dist.Normal(w, 1), obs=z)
 
 
+COMBINED = ("constrained", "param", "mask", "factor", "two_sites")
+
+
+def _combined(cases):
+    """Several cases side by side in one model, which compiles far sooner than each alone."""
+
+    def model(*all_args):
+        for (name, case), args in zip(cases.items(), all_args, strict=True):
+            numpyro.handlers.scope(case.model, name, ".")(*args)
+
+    params = {f"{name}.{site}": x for name, c in cases.items() for site, x in c.params.items()}
+    reference = numpyro.handlers.substitute(model, params)
+    return Case(model, tuple(case.args for case in cases.values()), reference, params)
+
+
 def _cases():
     rng = np.random.default_rng(1)
     x = rng.normal(size=80)
@@ -184,7 +206,7 @@ def _cases():
     effects = 1 + 2 * rng.normal(size=24)
     present = rng.random(80) < 0.5
     params = _best_params(x, 2 + y)
-    return {
+    cases = {
         "constrained": Case(_constrained, (x, rng.poisson(4, 80), y)),
         "hierarchical": Case(_hierarchical, (group, effects[group] + rng.normal(size=192))),
         "param": Case(
@@ -196,6 +218,7 @@ def _cases():
         "two_sites": Case(_two_sites, (x, y > 0, rng.normal(1, 1, 7))),
         "subsampled": Case(subsampled, regression_data(1000, correlation=0.0), linear),
     }
+    return cases | {"combined": _combined({name: cases[name] for name in COMBINED})}
 
 
 CASES = _cases()
@@ -208,5 +231,5 @@ def reference_draws(name):
     mcmc = MCMC(
         NUTS(case.reference or case.model), num_warmup=500, num_samples=8000, progress_bar=False
     )
-    mcmc.run(jax.random.key(1), *map(jnp.asarray, case.args))
+    mcmc.run(jax.random.key(1), *jax.tree.map(jnp.asarray, case.args))
     return jax.device_get(mcmc.get_samples())

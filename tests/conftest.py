@@ -37,3 +37,13 @@ def compiles(_compile_log):
     """The names of the programs compiled since the list was last cleared."""
     _compile_log.clear()
     return _compile_log
+
+
+def pytest_collection_modifyitems(items):
+    """Puts each method's tests side by side, so that one process compiles its programs once."""
+
+    def method(item):
+        name = getattr(item, "callspec", None) and item.callspec.params.get("method")
+        return name if isinstance(name, str) and item.path.parent.name == "contract" else ""
+
+    items.sort(key=method)

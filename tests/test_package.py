@@ -13,7 +13,7 @@ import numpyro_bnn
 LAYERS = [
     {"core", "linalg", "handlers"},
     {"curvature", "nn", "gp"},
-    {"mcmc", "vi", "models"},
+    {"mcmc", "vi", "models", "optim"},
     {"posterior"},
     {"methods"},
     {"diagnostics"},
@@ -55,23 +55,31 @@ jax.config.update("jax_num_cpu_devices", 3)  # Fails if a backend has started.
 
 
 PUBLIC = {
-    "": "Draws Gaussian Posterior Prediction Target diagnose diagnostics fit handlers "
-    "learn_temperature linalg mcmc methods models nn plots prior_check to_arviz vi",
-    ".diagnostics": "ClassCorrelation Problem Report ScaleSweep TemperatureSweep accuracy brier "
-    "choose_scale learn_temperature "
-    "class_correlation class_dominance coverage crps diagnose ece nll prior_check prior_predict "
-    "rmse scale_prior scale_sweep scores to_arviz",
+    "": """Draws Gaussian Posterior Prediction Target diagnose diagnostics fit handlers
+        learn_temperature linalg mcmc merge methods models nn optim plots prior_check to_arviz
+        update vi""",
+    ".diagnostics": """ClassCorrelation Information Problem Report ScaleSweep Sensitivity
+        TemperatureSweep accuracy brier choose_scale class_correlation class_dominance coverage crps
+        diagnose ece expected_information learn_temperature nll prior_check prior_predict rmse
+        scale_prior scale_sweep scores sensitivity to_arviz""",
     ".handlers": "temper",
-    ".linalg": "Dense Diagonal Gaussian",
+    ".linalg": "Dense Diagonal Draws Factorized Gaussian Mixture",
     ".mcmc": "MCLMC ParallelTempering SGHMC SGLD TemperedHMC TemperedNUTS",
-    ".methods": "Method hmc ivon laplace map_estimate mclmc nuts parallel_tempering sghmc sgld",
+    ".methods": """Method bayes_binn gaussian_mixture hmc ivon laplace learning_rule map_estimate
+        mclmc mean_field nuts ogn parallel_tempering sghmc sgld vogn von""",
     ".models": "classification regression",
-    ".nn": "avg_pool conv dense equinox_module flax_module layer_norm lenet max_pool mlp priors "
-    "resnet",
-    ".nn.priors": "ARD Gaussian Hierarchical Laplace PointEstimate StudentT",
-    ".plots": "class_correlation entropy_map predictive_bands prior_draws reliability scale_sweep "
-    "temperature_sweep training_trace",
-    ".vi": "AutoIVON AutoLaplace",
+    ".nn": """avg_pool conv dense equinox_module flax_module layer_norm lenet max_pool mlp priors
+        resnet""",
+    ".nn.priors": "ARD Binary Gaussian Hierarchical Laplace PointEstimate StudentT",
+    ".optim": "IVONState ivon sample variance",
+    ".plots": """class_correlation entropy_map expected_information predictive_bands prior_draws
+        reliability scale_sweep sensitivity temperature_sweep training_trace""",
+    ".vi": """AutoBayesBiNN AutoGaussianMixture AutoIVON AutoLaplace AutoMeanField AutoOGN AutoRule
+        AutoVOGN AutoVON Rule estimates families steps""",
+    ".vi.estimates": "GaussNewton Gradient Hessian Messages Probe Relaxation SquaredGradient",
+    ".vi.families": """Binary DenseGaussian DiagonalGaussian Dropout FixedGaussian GaussianMixture
+        MeanField""",
+    ".vi.steps": "Plain SelfTuned",
 }
 
 

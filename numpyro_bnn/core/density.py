@@ -39,7 +39,7 @@ class Term(NamedTuple):
 
     def log_jacobian(self) -> Any:
         """The log determinant of the map from the unconstrained value."""
-        if self.free is None or is_real(self.fn):
+        if self.free is None or is_real(self.fn) or self.fn.support.is_discrete:
             return 0.0
         transform = bijector({"type": "sample", "fn": self.fn})
         return jnp.sum(transform.log_abs_det_jacobian(self.free, self.value))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from numpyro_bnn.core.density import Term
 from numpyro_bnn.core.families import parameters, unwrap
-from numpyro_bnn.core.jaxprs import depends_on, has_hidden_layer
+from numpyro_bnn.core.jaxprs import depends_on, has_hidden_layer, reached
 from numpyro_bnn.core.target import Target
 
 
@@ -46,6 +46,21 @@ def is_network(target: Target) -> bool:
     """Whether latent weights multiply the activations of other latent weights, in any framework."""
     shapes = jax.eval_shape(lambda t: t.init(jax.random.key(0)), target)
     return has_hidden_layer(jax.make_jaxpr(target.energy)(shapes).jaxpr)
+
+
+def dependents(target: Target) -> dict[str, tuple[str, ...]]:
+    """For each latent site, the sample sites whose density may read it, its own included."""
+    shapes = jax.eval_shape(lambda t: t.init(jax.random.key(0)), target)
+
+    def totals(position: dict[str, Any]) -> dict[str, Any]:
+        return {name: term.total() for name, term in target.terms(position).items()}
+
+    closed, results = jax.make_jaxpr(totals, return_shape=True)(shapes)
+    outputs, found = dict(zip(sorted(results), closed.jaxpr.outvars, strict=True)), {}
+    for name, variable in zip(sorted(shapes), closed.jaxpr.invars, strict=True):
+        ids = reached(closed.jaxpr, [variable])
+        found[name] = tuple(site for site, x in outputs.items() if site == name or id(x) in ids)
+    return found
 
 
 def moving_observations(target: Target) -> tuple[str, ...]:

@@ -54,11 +54,18 @@ def _on(target: Target, inspection: Inspection) -> Target:
     other = replace(target, call=inspection.call, structure=inspection.structure, batching=None)
     observed = other.structure.names("observed", "factor")
     if missing := [name for name in target.likelihood if name not in observed]:
-        raise ModelError(f"The held-out data gives site {missing[0]!r} no value. Pass its labels.")
-    for name in {*target.layout.names, *other.layout.names}:
-        old, new = (t.structure.by_name.get(name) for t in (target, other))
-        if old is None or new is None or old.shape != new.shape:
-            raise ModelError(
-                f"Site {name!r} changes with the data, so one fit cannot score other rows."
-            )
+        raise ModelError(f"The new data gives site {missing[0]!r} no value. Pass its labels.")
+    require_shared_sites(target, other)
     return other
+
+
+def require_shared_sites(target: Target, other: Target) -> None:
+    """Refuses two targets whose latent sites differ."""
+    if target.layout == other.layout:
+        return
+    old, new = (dict(zip(t.layout.names, t.layout.shapes, strict=True)) for t in (target, other))
+    name = next((n for n in old | new if old.get(n) != new.get(n)), next(iter(old)))
+    raise ModelError(
+        f"Site {name!r} has shape {old.get(name)} on one set of data and {new.get(name)} on the "
+        "other, so one posterior cannot serve both."
+    )

@@ -33,6 +33,12 @@ def check_fraction(name: str, value: Any) -> None:
         raise ValueError(f"`{name}` must lie strictly between 0 and 1, got {value!r}.")
 
 
+def check_decay(name: str, value: Any) -> None:
+    """Requires a number from 0 up to, but not including, 1."""
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise ValueError(f"`{name}` must be at least 0 and below 1, got {value!r}.")
+
+
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     """Requires one of ``choices``."""
     if value not in tuple(choices):

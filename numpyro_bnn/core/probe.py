@@ -27,6 +27,8 @@ def _log_probs(
 ) -> dict[str, Any]:
     """For each site: its log density by element, and which observed elements it cannot take."""
     results = {}
+    if target.batching and batch is not None:
+        position = target.batching.localize(position, batch)
     for name, term in target.terms(position, batch, rng_key).items():
         outside = jnp.zeros((), bool)
         if target.structure.by_name[name].kind == "observed":

@@ -1,8 +1,10 @@
 """Minibatches: which data is per-row, and how rows are drawn."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -32,12 +34,15 @@ class Batching:
         arrays: The arguments whose rows are taken.
         plates: The plates that must follow the number of those rows.
         sites: The sites whose log density is a sum over the rows.
+        local: For each latent site with a value for each row: its name, its group, its axis. A
+            position that goes with a batch holds only the batch's rows of such a site.
     """
 
     groups: tuple[tuple[str, int, int], ...]
     arrays: tuple[str, ...] = ()
     plates: tuple[str, ...] = ()
     sites: tuple[str, ...] = ()
+    local: tuple[tuple[str, str, int], ...] = ()
 
     @property
     def batches_per_epoch(self) -> float:
@@ -60,6 +65,20 @@ class Batching:
         for start in range(0, size, max_rows):
             start = min(start, size - max_rows)
             yield start, {name: np.arange(start, start + max_rows)}  # type: ignore[dict-item]
+
+    def localize(self, by_site: dict[str, Any], batch: dict[str, jax.Array]) -> dict[str, Any]:
+        """Takes the batch's rows of each local site's arrays."""
+        by_site = dict(by_site)
+        for name, group, axis in self.local:
+            by_site[name] = jax.tree.map(
+                partial(jnp.take, indices=batch[group], axis=axis), by_site[name]
+            )
+        return by_site
+
+    def local_weight(self, name: str) -> float:
+        """How many of a site's values each one in a batch stands for."""
+        ratios = {group: size / batch_size for group, size, batch_size in self.groups}
+        return math.prod(ratios[group] for site, group, _ in self.local if site == name)
 
     def terms(
         self,
@@ -107,7 +126,9 @@ def _strides(narrow: int, wide: int) -> np.ndarray:
     return steps[np.gcd(steps, narrow * wide) == 1]
 
 
-def plate_batching(call: Call, structure: Structure, batch_size: int | None) -> Batching | None:
+def plate_batching(
+    call: Call, structure: Structure, batch_size: int | None, admits_local: bool
+) -> Batching | None:
     """The batching of a model that subsamples its own plates; None if a batch is all the data.
 
     ``batch_size`` replaces the subsample size of the largest such plate.
@@ -119,7 +140,10 @@ def plate_batching(call: Call, structure: Structure, batch_size: int | None) -> 
     if not groups:
         return None
     inside = [s for s in structure.sites if any(name in s.plates for name, _, _ in groups)]
-    _refuse_local([site.name for site in inside if site.kind == "latent"])
+    latent = [site.name for site in inside if site.kind == "latent"]
+    local = _local_axes(structure, latent, {name: name for name, _, _ in groups})
+    if not (admits_local and local):
+        _refuse_local(latent)
     alone = inspect_call(call, single=[name for name, _, _ in groups]).structure.by_name
     for site in inside:
         if site.kind == "observed" and alone[site.name].shape == site.shape:
@@ -127,7 +151,7 @@ def plate_batching(call: Call, structure: Structure, batch_size: int | None) -> 
                 f"Site {site.name!r} lies in a subsampled plate, but takes all its rows. Index its "
                 "data with the plate's indices, or with `numpyro.subsample`."
             )
-    return Batching(tuple(groups), sites=tuple(site.name for site in inside))
+    return Batching(tuple(groups), sites=tuple(site.name for site in inside), local=local)
 
 
 def count_rows(call: Call, structure: Structure) -> int | None:
@@ -144,7 +168,11 @@ def row_plates(structure: Structure, size: int) -> tuple[str, ...]:
 
 
 def argument_batching(
-    call: Call, structure: Structure, batch_size: int, get_position: Callable[[], Position]
+    call: Call,
+    structure: Structure,
+    batch_size: int,
+    get_position: Callable[[], Position],
+    admits_local: bool,
 ) -> Batching | None:
     """Finds the per-row arguments of a model that knows nothing of minibatches.
 
@@ -173,6 +201,9 @@ def argument_batching(
         changed = resized_latents(call, structure, batching)
         if changed is None:
             continue
+        axes = _local_axes(structure, changed, dict.fromkeys(plates, ARGUMENTS))
+        if admits_local and axes:
+            batching, changed = replace(batching, local=axes), []
         local += changed
         if not changed:
             summed, neither = _classify(call, batching, get_position())
@@ -192,12 +223,25 @@ def argument_batching(
     )
 
 
+def _local_axes(
+    structure: Structure, names: list[str], groups: dict[str, str]
+) -> tuple[tuple[str, str, int], ...]:
+    """`Batching.local`, given each row plate's group. Empty unless plates declare all the sites."""
+    found = tuple(
+        (name, groups[dim], axis)
+        for name in names
+        for axis, dim in enumerate(structure.by_name[name].dims)
+        if dim in groups
+    )
+    return found if {name for name, _, _ in found} == set(names) else ()
+
+
 def _refuse_local(names: list[str]) -> None:
     if names:
         raise ModelError(
             f"Site {names[0]!r} has a latent value for each row, which minibatches cannot update. "
             "Use all the rows: leave out `batch_size`, or set it to the number of rows if the "
-            "model subsamples a plate."
+            "model subsamples a plate. `methods.mean_field` takes such a site inside a plate."
         )
 
 
@@ -223,6 +267,12 @@ def resized_latents(call: Call, structure: Structure, batching: Batching) -> lis
     ]
 
 
+def _totals(call: Call, batching: Batching, position: Position, rows: Any) -> dict[str, jax.Array]:
+    batch = {ARGUMENTS: rows}
+    terms = batching.terms(call, batching.localize(position, batch), batch)
+    return {name: term.total() for name, term in terms.items()}
+
+
 @compiled
 def _trial_totals(
     call: Call, batching: Batching, position: Position, shrink: float
@@ -233,10 +283,7 @@ def _trial_totals(
     flat, unravel = ravel_pytree(position)
     position = unravel(shrink * (flat + 0.01 * jnp.sin(1.0 + jnp.arange(len(flat)))))  # No zeros.
 
-    def totals(rows: Any) -> dict[str, jax.Array]:
-        terms = batching.terms(call, position, {ARGUMENTS: rows})
-        return {name: term.total() for name, term in terms.items()}
-
+    totals = partial(_totals, call, batching, position)
     with jax.default_matmul_precision("highest"):
         halves = jax.vmap(totals)(rows.reshape(2 * _TRIALS, _TRIAL_ROWS))
         unions = jax.vmap(totals)(rows[:, rng.permutation(2 * _TRIAL_ROWS)])
@@ -267,7 +314,7 @@ def _classify(
 
 def _reads_rows(call: Call, batching: Batching, position: Position, name: str) -> bool:
     def total(rows: jax.Array) -> jax.Array:
-        return batching.terms(call, position, {ARGUMENTS: rows})[name].total()
+        return _totals(call, batching, position, rows)[name]
 
     jaxpr = jax.make_jaxpr(total)(np.arange(_TRIAL_ROWS)).jaxpr
     return id(jaxpr.outvars[0]) in jaxprs.reached(jaxpr, jaxpr.invars)

@@ -14,12 +14,21 @@ from numpyro.distributions import constraints
 
 from numpyro_bnn.core import jaxprs
 from numpyro_bnn.core.call import Arguments, Call
-from numpyro_bnn.core.families import base_support, castable, has_outputs, mask_of, unwrap
+from numpyro_bnn.core.families import (
+    BERNOULLI,
+    CATEGORICAL,
+    base_support,
+    castable,
+    has_outputs,
+    mask_of,
+    unwrap,
+)
 from numpyro_bnn.core.start import starting_value
 from numpyro_bnn.core.tracing import Message, bijector, is_factor, run
 
 #: A "fixed" site is a sample site whose value the user has substituted without observing it.
 Kind = Literal["latent", "observed", "factor", "fixed", "param", "deterministic"]
+Support = Literal["discrete", "positive", "interval", "simplex", "other"]
 
 
 class ModelError(ValueError):
@@ -38,7 +47,7 @@ class Site:
         plates: The plates around it.
         family: The type of its distribution, under any wrappers.
         linearizable: Whether that distribution can be rebuilt from unconstrained parameters.
-        positive: Whether its values are bounded below only, as a scale is.
+        support: What sort of set its values lie in. "positive" is any that is bounded below only.
         integers: For a discrete support with known ends, its least and greatest value.
         masked: Whether a mask applies to it.
         source: The argument that is its observed value, if one is.
@@ -53,7 +62,7 @@ class Site:
     plates: tuple[str, ...] = ()
     family: type | None = None
     linearizable: bool = False
-    positive: bool = False
+    support: Support = "other"
     integers: tuple[float, float] | None = None
     masked: bool = False
     source: str | None = None
@@ -127,7 +136,7 @@ def inspect_call(
             if site["type"] in ("sample", "param") and site["value"] is None:
                 chosen.add(site["name"])
                 if site["type"] == "sample":
-                    _require_continuous(site)
+                    _require_few_classes(site)
                     return starting_value(site, rng_key)
             return None
 
@@ -210,12 +219,18 @@ def _explain(error: Exception, arguments: Arguments) -> Exception:
     return explained
 
 
-def _require_continuous(site: Message) -> None:
-    if site["fn"].support.is_discrete:
-        raise ModelError(
-            f"Site {site['name']!r} is discrete and has no observed value. If it is data, pass its "
-            "values; if it is latent, sum it out, for example with `dist.MixtureSameFamily`."
-        )
+def _require_few_classes(site: Message) -> None:
+    fn = site["fn"]
+    if fn.support.is_discrete and not isinstance(unwrap(fn), BERNOULLI + CATEGORICAL):
+        raise discrete_error(site["name"], "")
+
+
+def discrete_error(name: str, remedy: str) -> ModelError:
+    """The refusal of a discrete latent site."""
+    return ModelError(
+        f"Site {name!r} is discrete and has no observed value. If it is data, pass its values; if "
+        f"it is latent, {remedy}sum it out, for example with `dist.MixtureSameFamily`."
+    )
 
 
 def _describe(msg: Message, call: Call, chosen: set[str], outputs: tuple[str, ...]) -> Site | None:
@@ -228,7 +243,7 @@ def _describe(msg: Message, call: Call, chosen: set[str], outputs: tuple[str, ..
     if msg["type"] == "param" and name in chosen and value is not None:
         limit = msg["kwargs"].get("constraint", constraints.real)
         shape = jnp.shape(value) if jax.tree_util.all_leaves([value]) else ()
-        return Site(name, "param", shape, dims=(None,) * len(shape), positive=_is_positive(limit))
+        return Site(name, "param", shape, dims=(None,) * len(shape), support=_support(limit))
     if msg["type"] == "deterministic" and jax.tree_util.all_leaves([value]):
         return Site(name, "deterministic", jnp.shape(value), dims=_dims(msg, None))
     if msg["type"] != "sample":
@@ -253,7 +268,7 @@ def _describe(msg: Message, call: Call, chosen: set[str], outputs: tuple[str, ..
         plates=tuple(frame.name for frame in msg["cond_indep_stack"]),
         family=type(base),
         linearizable=kind == "observed" and has_outputs(base),
-        positive=_is_positive(base_support(fn)),
+        support=_support(base_support(fn)),
         integers=_integer_range(base.support),
         masked=mask_of(fn) is not None,
         source=source,
@@ -282,10 +297,12 @@ def _require_matching_shapes(msg: Message, source: str | None) -> None:
     )
 
 
-def _is_positive(support: Any) -> bool:
-    return not support.is_discrete and hasattr(support, "lower_bound") > hasattr(
-        support, "upper_bound"
-    )
+def _support(support: Any) -> Support:
+    if support.is_discrete:
+        return "discrete"
+    if hasattr(support, "lower_bound"):
+        return "interval" if hasattr(support, "upper_bound") else "positive"
+    return "simplex" if isinstance(support, type(constraints.simplex)) else "other"
 
 
 def _integer_range(support: Any) -> tuple[float, float] | None:

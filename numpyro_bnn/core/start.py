@@ -75,6 +75,8 @@ def starting_value(
     )
     shape = site["kwargs"]["sample_shape"] + site["fn"].shape()
     hint = site["infer"].get("init")
+    if site["fn"].support.is_discrete:
+        return site["fn"].sample(rng_key, site["kwargs"]["sample_shape"]).astype(int)
     if hint is not None:
         value = jnp.broadcast_to(hint(rng_key) if callable(hint) else hint, shape).astype(float)
         free = _finite_or(transform.inv(value), 0.0)

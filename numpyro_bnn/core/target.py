@@ -2,9 +2,9 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,27 @@ from numpyro_bnn.core.density import LogDensity, Term, terms_of
 from numpyro_bnn.core.layout import Layout
 from numpyro_bnn.core.options import check_count
 from numpyro_bnn.core.probe import settle_start
-from numpyro_bnn.core.sites import ModelError, Structure, inspect_arguments, inspect_call
+from numpyro_bnn.core.sites import (
+    ModelError,
+    Structure,
+    discrete_error,
+    inspect_arguments,
+    inspect_call,
+)
 from numpyro_bnn.core.start import network_scale, prior_scale, starting_value
 from numpyro_bnn.core.tempering import check_tempering, likelihood_sites
 from numpyro_bnn.core.tracing import Message, bijector, constraining, run
 from numpyro_bnn.core.types import Batch, Model, Position, Temper
+from numpyro_bnn.linalg import Diagonal, Gaussian
 
 _STATIC = {"static": True}
+
+
+class Carried(NamedTuple):
+    """An earlier posterior as the prior: ``gaussian^(1 - forgetting) own prior^forgetting``."""
+
+    gaussian: Gaussian
+    forgetting: Any
 
 
 @jax.tree_util.register_dataclass
@@ -41,21 +55,23 @@ class Target:
 
     Attributes:
         temperature: T.
-        temper: Which of the likelihood and the posterior is raised to 1/T.
+        heats_prior: Whether the prior too is raised to 1/T.
         likelihood: The names of the likelihood sites.
         params: The unconstrained values of the ``param`` sites.
+        carried: What `update` has put in the place of the model's prior, if anything.
     """
 
     call: Call
     temperature: Any
+    heats_prior: Any
     params: Position
     dispersion: Any
     shifts: dict[str, Any]
     structure: Structure = field(metadata=_STATIC)
-    temper: Temper = field(metadata=_STATIC)
     likelihood: tuple[str, ...] = field(metadata=_STATIC)
     batching: rows.Batching | None = field(metadata=_STATIC)
     columns: tuple[tuple[str, tuple[Any, ...]], ...] = field(metadata=_STATIC)
+    carried: Carried | None = None
 
     @classmethod
     def from_model(
@@ -68,6 +84,7 @@ class Target:
         likelihood: str | Iterable[str] | None = None,
         batch_size: int | None = None,
         full_batch: bool = False,
+        admits: Collection[str] = (),
     ) -> "Target":
         """Reads and checks a model and its data.
 
@@ -81,6 +98,8 @@ class Target:
                 ``factor`` is part of the prior.
             batch_size: Rows in a minibatch. By default, what the model's own plates ask for.
             full_batch: Makes every batch all of the data, whatever the model asks for.
+            admits: The latent sites that are not refused: "discrete" for Bernoulli and Categorical
+                ones, and "local" for those with a value for each row of a minibatch.
         """
         model, temperature, temper, likelihood = handlers.unwrap_temper(
             model, temperature, temper, likelihood
@@ -97,6 +116,13 @@ class Target:
             arguments = Arguments(model, args, model_kwargs)
             inspection = inspect_arguments(arguments)
             structure, doubtful = inspection.structure, check_data(inspection)
+            for site in structure.sites:
+                if (
+                    site.kind == "latent"
+                    and site.support == "discrete"
+                    and "discrete" not in admits
+                ):
+                    raise discrete_error(site.name, "use `methods.mean_field` or ")
             if not structure.names("latent", "param"):
                 raise ModelError(
                     "The model shows no latent or `param` site to fit. NumPyro hides those "
@@ -109,12 +135,12 @@ class Target:
                 dispersion=np.float32(1),
                 shifts=dict.fromkeys(structure.names("latent"), np.float32(0)),
                 structure=structure,
-                temper=temper,
+                heats_prior=np.asarray(temper == "posterior"),
                 likelihood=likelihood_sites(structure, likelihood, temperature, temper),
                 batching=None,
                 columns=tuple(arguments.columns.items()),
             )
-            target = target if full_batch else target.minibatched(batch_size)
+            target = target if full_batch else target.minibatched(batch_size, "local" in admits)
             target = settle_start(target.with_initial_params(jax.random.key(0)), doubtful)
         library = jnp if isinstance(temperature, jax.core.Tracer) else np
         return replace(target, temperature=library.asarray(temperature, jnp.result_type(float)))
@@ -143,18 +169,29 @@ class Target:
     @property
     def heat(self) -> Any:
         """The temperature of the prior: T if the whole posterior is tempered, and else 1."""
-        return self.temperature if self.temper == "posterior" else 1
+        return self.temperature * self.heats_prior + ~self.heats_prior
 
-    def minibatched(self, batch_size: int | None) -> "Target":
+    @property
+    def temper(self) -> Temper:
+        """Which of the likelihood and the posterior is raised to 1/T."""
+        return "posterior" if self.heats_prior else "likelihood"
+
+    @property
+    def prior_share(self) -> Any:
+        """The power of the model's own prior in unconstrained space: 1 unless one is carried."""
+        return 1 if self.carried is None else self.carried.forgetting
+
+    def minibatched(self, batch_size: int | None, admits_local: bool = False) -> "Target":
         """The target with minibatches of ``batch_size``, or of its model's own plates."""
         if any(plate.subsamples for plate in self.structure.plates):
             return replace(
-                self, batching=rows.plate_batching(self.call, self.structure, batch_size)
+                self,
+                batching=rows.plate_batching(self.call, self.structure, batch_size, admits_local),
             )
         if batch_size is None:
             return replace(self, batching=None)
         batching = rows.argument_batching(
-            self.call, self.structure, int(batch_size), lambda: _trial_position(self)
+            self.call, self.structure, int(batch_size), lambda: _trial_position(self), admits_local
         )
         return replace(self, batching=batching)
 
@@ -218,7 +255,9 @@ class Target:
         return replace(self, params={name: values[name] for name in names})
 
     def init(self, rng_key: jax.Array) -> Position:
-        """A random starting position that suits a network."""
+        """A random starting position that suits a network, or the mean of a carried prior."""
+        if self.carried is not None:
+            return self.layout.unravel(self.carried.gaussian.mean)
         values = _start(self, rng_key)[0]
         return {name: values[name] for name in self.layout.names}
 
@@ -243,8 +282,21 @@ class Target:
         return terms_of(run(self.call, constraining(position), rng_key), position)
 
     def power(self, name: str) -> Any:
-        """The exponent that tempering gives a site's density."""
-        return 1 / self.temperature if self.temper == "posterior" or name in self.likelihood else 1
+        """The exponent of a site's density in the target."""
+        return 1 / self.temperature if name in self.likelihood else self.prior_share / self.heat
+
+    def carried_log_prob(self, position: Position) -> Any:
+        """What a carried prior adds to the log density. Its own fit has tempered it already."""
+        if self.carried is None:
+            return 0.0
+        gaussian, forgetting = self.carried
+        if isinstance(gaussian.structure, Diagonal):  # By site: joining them is slow.
+            mean, precision = map(
+                self.layout.unravel, (gaussian.mean, gaussian.structure.precision)
+            )
+            distance = sum(jnp.sum(precision[n] * (position[n] - m) ** 2) for n, m in mean.items())
+            return (1 - forgetting) * ((self.layout.size - distance) / 2 - gaussian.entropy())
+        return (1 - forgetting) * gaussian.log_prob(self.layout.ravel(position))
 
     def log_density(self, position: Position, batch: Batch = None) -> LogDensity:
         """The untempered log likelihood, log prior and log Jacobian, unbiased under a batch."""
@@ -261,8 +313,19 @@ class Target:
         Without ``jacobian`` this is the density in the model's own coordinates.
         """
         parts = self.log_density(position, batch)
-        total = parts.log_likelihood / self.temperature + parts.log_prior / self.heat
-        return -(total + parts.log_jacobian) if jacobian else -total
+        return (
+            self._prior_energy(position, parts, jacobian) - parts.log_likelihood / self.temperature
+        )
+
+    def prior_energy(self, position: Position, batch: Batch = None) -> Any:
+        """The energy without the likelihood."""
+        return self._prior_energy(position, self.log_density(position, batch), True)
+
+    def _prior_energy(self, position: Position, parts: LogDensity, jacobian: bool) -> Any:
+        total = self.prior_share * parts.log_prior / self.heat + self.carried_log_prob(position)
+        if self.carried is None and not jacobian:
+            return -total
+        return -total - (self.prior_share - (not jacobian)) * parts.log_jacobian
 
     def constrain(self, position: Position) -> dict[str, Any]:
         """The values of the latent, ``param`` and deterministic sites, as the model sees them."""

@@ -1,7 +1,7 @@
 """Running a model once, with chosen values for its sites and chosen rows for its plates."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -82,11 +82,30 @@ def is_factor(site: Message) -> bool:
     return isinstance(unwrap(site.get("fn")), Unit)
 
 
+class Relaxed(NamedTuple):
+    """The position of a Bernoulli site that reaches the model as it is, between 0 and 1."""
+
+    value: jax.Array
+
+
+class _Classes:
+    """Stands for the bijector of a discrete site, whose position holds classes as floats."""
+
+    def __call__(self, x: Any) -> jax.Array:
+        return x.value if isinstance(x, Relaxed) else jnp.round(x).astype(int)
+
+    def inv(self, value: Any) -> jax.Array:
+        return jnp.asarray(value, float)
+
+    def inverse_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape
+
+
 def bijector(site: Message) -> Any:
     """The map from unconstrained values to those of a sample or param site."""
     if site["type"] == "param":
         return biject_to(site["kwargs"].get("constraint", constraints.real))
-    return biject_to(site["fn"].support)
+    return _Classes() if site["fn"].support.is_discrete else biject_to(site["fn"].support)
 
 
 def constraining(position: Position) -> Callable[[Message], Any]:

@@ -1,12 +1,13 @@
 """The Laplace approximation and the MAP estimate, from a point that Adam has reached."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 import scipy.linalg
 
+from numpyro_bnn.core.approximation import Approximation
 from numpyro_bnn.core.dependence import prior_scale_sites
 from numpyro_bnn.core.options import check_choice
 from numpyro_bnn.core.sites import ModelError
@@ -20,17 +21,6 @@ from numpyro_bnn.curvature.precision import Precision, StructureName, precision_
 from numpyro_bnn.linalg import Dense, Diagonal, Gaussian
 
 _DENSE_BY_DEFAULT = 5000
-
-
-@dataclass(frozen=True)
-class Approximation:
-    """A Gaussian with what `Posterior` keeps beside it."""
-
-    target: Target
-    gaussian: Gaussian
-    method: str
-    details: dict[str, Any]
-    log_evidence: float | None = None
 
 
 def check_structure(structure: str | None) -> None:
@@ -83,14 +73,16 @@ def laplace(
     log_det = 2 * np.sum(np.log(np.diag(root) if root.ndim == 2 else root))
     log_evidence = float(-energy + 0.5 * (len(root) * np.log(2 * np.pi) - log_det))
     gaussian = jax.device_put(Gaussian(mean, held))
-    return Approximation(target, gaussian, f"laplace ({structure})", details, log_evidence)
+    return Approximation(
+        target, gaussian, f"laplace ({structure})", "laplace", details, log_evidence
+    )
 
 
 def _evidence_sites(target: Target) -> tuple[str, ...]:
     """Prior scales and, if that leaves a site to integrate out, every other positive site."""
     parents = prior_scale_sites(target)
     sites = [target.structure.by_name[n] for n in target.structure.names("latent", "param")]
-    both = tuple(site.name for site in sites if site.positive or site.name in parents)
+    both = tuple(s.name for s in sites if s.support == "positive" or s.name in parents)
     return both if set(target.layout.names) - set(both) else parents
 
 

@@ -23,11 +23,15 @@ from numpyro_bnn.curvature import fisher
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Local:
-    """The curvature of ``target`` at ``point`` in the sites of ``layout``, the others held."""
+    """The curvature of ``target`` at ``point`` in the sites of ``layout``, the others held.
+
+    With ``prior_only`` the rest leaves out the factors that are likelihood.
+    """
 
     target: Target
     point: Position
     layout: Layout = field(metadata={"static": True})
+    prior_only: bool = field(default=False, metadata={"static": True})
 
     @property
     def vector(self) -> jax.Array:
@@ -64,14 +68,16 @@ class Local:
 
     def _rest(self, vector: jax.Array) -> jax.Array:
         """An energy whose Hessian at the point is the rest of the curvature."""
-        target, total = self.target, jnp.zeros(())
+        target, total = self.target, jnp.zeros(()) - self.target.carried_log_prob(self.at(vector))
         reference, covered = target.terms(self.point), self._gauss_newton_sites()
         for name, term in target.terms(self.at(vector)).items():
-            if name in covered:
+            if name in covered or (self.prior_only and name in target.likelihood):
                 continue
             precision = fisher.location_precision(unwrap(reference[name].fn))
             if precision is None:
-                total -= target.power(name) * term.total() + term.log_jacobian()
+                total -= (
+                    target.power(name) * term.total() + target.prior_share * term.log_jacobian()
+                )
                 continue
             mask = mask_of(term.fn)
             squares = precision * (term.value - unwrap(term.fn).loc) ** 2

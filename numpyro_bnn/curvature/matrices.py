@@ -116,13 +116,20 @@ def dense(local: Local) -> tuple[np.ndarray, np.ndarray]:
     """J'J and the rest of the curvature, as matrices."""
     size = local.layout.size
     check_dense_fits(size)
-    observed, rest = np.zeros((size, size)), np.empty((size, size))
+    observed = np.zeros((size, size))
     for block in _blocks(local, _height(local), squared=False):
         block = block[block.any(axis=1)]
         observed += block.T @ block
+    return observed, rest_dense(local)
+
+
+def rest_dense(local: Local) -> np.ndarray:
+    """The rest of the curvature, as a matrix."""
+    size = local.layout.size
+    rest = np.empty((size, size))
     for part, rows in _rest_rows(local, np.arange(size)):
         rest[part] = rows
-    return observed, (rest + rest.T) / 2
+    return (rest + rest.T) / 2
 
 
 def diagonal(local: Local) -> tuple[np.ndarray, np.ndarray]:
@@ -136,11 +143,11 @@ def diagonal(local: Local) -> tuple[np.ndarray, np.ndarray]:
         rounds = max(math.ceil(2 * target.batches_per_epoch / 64), 8 if target.batching else 4)
         parts = (_probed_squares(local, np.int32(64 * i), 64) for i in range(rounds))
         observed = sum((np.asarray(part, np.float64) for part in parts), np.zeros(size)) / rounds
-    return observed, _rest_diagonal(local)
+    return observed, rest_diagonal(local)
 
 
-def _rest_diagonal(local: Local) -> np.ndarray:
-    """Exact, except within a large site whose elements are not independent under the prior."""
+def rest_diagonal(local: Local) -> np.ndarray:
+    """Its diagonal: exact, but within a large site whose prior couples its elements."""
     layout, result = local.layout, np.zeros(local.layout.size)
     sizes = {name: part.stop - part.start for name, part in layout.slices.items()}
     large = [name for name, size in sizes.items() if size > 64 and layout.size > 2048]

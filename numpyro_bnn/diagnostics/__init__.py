@@ -3,6 +3,12 @@
 from numpyro_bnn.diagnostics.correlation import ClassCorrelation, class_correlation
 from numpyro_bnn.diagnostics.diagnosis import diagnose
 from numpyro_bnn.diagnostics.export import to_arviz
+from numpyro_bnn.diagnostics.information import (
+    Information,
+    Sensitivity,
+    expected_information,
+    sensitivity,
+)
 from numpyro_bnn.diagnostics.metrics import accuracy, brier, coverage, crps, ece, nll, rmse, scores
 from numpyro_bnn.diagnostics.prior import class_dominance, prior_check
 from numpyro_bnn.diagnostics.prior_draws import prior_predict
@@ -13,9 +19,11 @@ from numpyro_bnn.diagnostics.temperature import TemperatureSweep, learn_temperat
 
 __all__ = [
     "ClassCorrelation",
+    "Information",
     "Problem",
     "Report",
     "ScaleSweep",
+    "Sensitivity",
     "TemperatureSweep",
     "accuracy",
     "brier",
@@ -26,6 +34,7 @@ __all__ = [
     "crps",
     "diagnose",
     "ece",
+    "expected_information",
     "learn_temperature",
     "nll",
     "prior_check",
@@ -34,5 +43,6 @@ __all__ = [
     "scale_prior",
     "scale_sweep",
     "scores",
+    "sensitivity",
     "to_arviz",
 ]

@@ -10,7 +10,7 @@ from numpyro_bnn.diagnostics.modes import check_laplace, check_point
 from numpyro_bnn.diagnostics.report import Report
 from numpyro_bnn.diagnostics.variational import check_variational
 from numpyro_bnn.posterior import Draws, Posterior
-from numpyro_bnn.posterior.posterior import refreshed
+from numpyro_bnn.posterior.posterior import check_posterior, refreshed
 
 _CHECKS = {
     "mcmc": check_chains,
@@ -27,11 +27,7 @@ def diagnose(posterior: Posterior, rng_key: jax.Array) -> Report:
     step size. For a variational or Laplace fit it checks that the optimum was reached; draws from
     an approximation are independent whether it was or not, and so prove nothing.
     """
-    if not isinstance(posterior, Posterior):
-        raise ValueError(
-            f"`posterior` must be a `Posterior`, got {type(posterior).__name__}. Wrap a stock "
-            "result with `Posterior.from_mcmc` or `Posterior.from_svi`."
-        )
+    check_posterior(posterior, "posterior")
     posterior = refreshed(posterior)
     rng_key, held, findings = as_key(rng_key), posterior.distribution, Findings()
     numbers = [held.values if isinstance(held, Draws) else held, posterior.target.params]
@@ -41,6 +37,12 @@ def diagnose(posterior: Posterior, rng_key: jax.Array) -> Report:
             "The posterior holds NaN.",
             "Take smaller steps, and standardise the inputs.",
         )
+    elif "merged" in posterior.details or (posterior.kind == "point" and _has_classes(posterior)):
+        findings.flag(
+            "unchecked",
+            "There is no check for a merged posterior, or for a point with discrete values.",
+            "Diagnose each part before a merge, and score held-out rows.",
+        )
     elif posterior.kind in _CHECKS:
         _CHECKS[posterior.kind](posterior, rng_key, findings)
     else:
@@ -49,7 +51,14 @@ def diagnose(posterior: Posterior, rng_key: jax.Array) -> Report:
             f"There is no check of convergence for {posterior.method}.",
             "Compare it with a sampler, or give the posterior a `kind`.",
         )
+    if posterior.target.carried is not None:
+        findings.notes.append("The prior is an earlier posterior, whose errors this cannot see.")
     if posterior.target.params and posterior.kind != "point":
         names = list(posterior.target.params)
         findings.notes.append(f"The `param` sites {names} are point estimates.")
     return findings.report(repr(posterior))
+
+
+def _has_classes(posterior: Posterior) -> bool:
+    sites = posterior.target.structure.by_name
+    return any(sites[name].support == "discrete" for name in posterior.target.layout.names)

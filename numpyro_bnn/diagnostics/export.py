@@ -13,7 +13,6 @@ from numpyro_bnn.core.layout import Layout
 from numpyro_bnn.core.options import as_key, check_count
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.diagnostics.pointwise import Pointwise
-from numpyro_bnn.linalg import Gaussian
 from numpyro_bnn.posterior import Draws, Posterior, mixture
 from numpyro_bnn.posterior.forward import Forward, on_training_data
 from numpyro_bnn.posterior.posterior import linearization_center, refreshed
@@ -106,12 +105,14 @@ def _draws(
         stats["lp"] = -stats.pop("potential_energy")
     else:
         stats["lp"] = -np.stack([_energies(posterior.target, chain) for chain in vectors])
-    if isinstance(held, Gaussian):
+    if not isinstance(held, Draws):
         stats["log_q"] = np.asarray(_log_prob(held, vectors))
     return vectors, stats
 
 
-_log_prob = compiled(Gaussian.log_prob)
+@compiled
+def _log_prob(held: Any, vectors: jax.Array) -> jax.Array:
+    return jax.vmap(jax.vmap(held.log_prob))(vectors)
 
 
 @compiled

@@ -4,7 +4,10 @@ import jax
 import numpy as np
 from scipy.special import logsumexp
 
+from numpyro_bnn.curvature import matrices
+from numpyro_bnn.curvature.local import Local
 from numpyro_bnn.curvature.mode import Search
+from numpyro_bnn.curvature.precision import precision_at
 from numpyro_bnn.diagnostics.findings import Findings
 from numpyro_bnn.diagnostics.pointwise import Pointwise, on_some_rows
 from numpyro_bnn.linalg import Diagonal, Gaussian
@@ -13,6 +16,7 @@ from numpyro_bnn.posterior.posterior import linearization_center
 
 _MAX_OFFSET = 0.3
 _MAX_GAP = 0.1
+_MAX_FACTOR = 1.5
 _RUN_LONGER = "Raise `num_steps`, and standardise the inputs."
 
 
@@ -51,12 +55,31 @@ def check_laplace(posterior: Posterior, rng_key: jax.Array, findings: Findings) 
             "The curvature was zero or negative in some directions, whose variance is made up.",
             "Give every site a proper prior, or use a sampler.",
         )
+    if details.get("empirical_fisher"):
+        _check_curvature(posterior, findings)
     _check_evidence(posterior, findings)
     _check_linearization(posterior, rng_key, findings)
     note = "A Gaussian at one mode knows nothing of skew or of other modes."
     if isinstance(held, Gaussian) and isinstance(held.structure, Diagonal):
         note += " A diagonal one ignores correlations, so its variances can be far off either way."
     findings.notes.append(note)
+
+
+def _check_curvature(posterior: Posterior, findings: Findings) -> None:
+    """Compares variances that come from squared gradients with the Gauss-Newton diagonal."""
+    target, held = matrices.with_rows(posterior.target), posterior.distribution
+    assert isinstance(held, Gaussian)
+    local = Local(target, target.params | target.layout.unravel(held.mean), target.layout)
+    logs = np.log(precision_at(local, "diag").root ** 2 * np.asarray(held.variance()))
+    errors = {name: np.sqrt(np.mean(logs[part] ** 2)) for name, part in local.layout.slices.items()}
+    worst = max(errors, key=lambda name: errors[name])
+    findings.stats["variance_factor"] = factor = float(np.exp(errors[worst]))
+    if not factor <= _MAX_FACTOR:
+        findings.flag(
+            "variances_not_learned",
+            f"The variances of site {worst!r} miss the curvature by a factor of {factor:.2g}.",
+            "Squared gradients are not the curvature here. Use `laplace`.",
+        )
 
 
 def _check_evidence(posterior: Posterior, findings: Findings) -> None:

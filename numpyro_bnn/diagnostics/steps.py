@@ -7,7 +7,8 @@ from numpyro_bnn.mcmc.microcanonical import TIGHT, default_variance
 from numpyro_bnn.posterior import Posterior
 
 _MAX_HEAT = 1.3  # A temperature over its exact value: the factor on the variances.
-_MAX_LOOSENESS = 50  # A measured energy variance over the default aim. Its tail is heavy.
+# Of MCLMC as measured, on an ordinary model and on a network. The errors have a heavy tail.
+_MAX_ENERGY_VARIANCE = {False: 0.025, True: 0.25}
 _MAX_UNDONE = 0.1
 _MIN_SWAP_RATE = 0.1
 _MIN_ROUND_TRIPS = 20
@@ -31,7 +32,7 @@ def check_steps(posterior: Posterior, findings: Findings) -> None:
     if is_loose:
         findings.notes.append(
             "The default step for a network is long, which widens its stiffest directions. To "
-            f"check that this does not matter, compare with `energy_variance={TIGHT}`."
+            f"check that this does not matter, compare with `energy_variance={TIGHT / 10}`."
         )
     if "swap_rates" in posterior.details:
         _check_ladder(posterior, findings)
@@ -60,7 +61,7 @@ def _limit_signs(posterior: Posterior, findings: Findings) -> list[str]:
             signs.append(f"minibatch noise inflates the variance by about {excess:.0%}")
     if "energy_variance" in stats:
         findings.stats["energy_variance"] = found = float(stats["energy_variance"].mean())
-        if not found <= _MAX_LOOSENESS * default_variance(posterior.target):
+        if not found <= _MAX_ENERGY_VARIANCE[default_variance(posterior.target) > TIGHT]:
             signs.append(f"its error in energy has a variance of {found:.2g} for each value")
     return signs
 

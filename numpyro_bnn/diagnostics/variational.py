@@ -18,12 +18,14 @@ import numpy as np
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.noise import subkeys
 from numpyro_bnn.core.target import Target
+from numpyro_bnn.diagnostics.factors import displacements
 from numpyro_bnn.diagnostics.findings import Findings
-from numpyro_bnn.linalg import Diagonal, Gaussian
+from numpyro_bnn.linalg import Diagonal, Draws, Factorized, Gaussian, Mixture
 from numpyro_bnn.posterior import Posterior
 
 _TOLERANCE = 0.25
 _GROUPS = 8
+_RUN_LONGER = "Run more steps or use larger batches, and leave the rates at their defaults."
 _CHECKS = (
     (
         "mean_error",
@@ -40,11 +42,14 @@ _CHECKS = (
 
 @compiled
 def _group_means(
-    target: Target, groups: jax.Array, mean: Any, std: Any, rng_key: jax.Array, paired: bool
+    target: Target, groups: jax.Array, mean: Any, std: Any, rng_key: jax.Array, held: Any
 ) -> jax.Array:
-    """Both statistics, averaged in each group of draws: shape (groups, 2, size)."""
+    """Both statistics, averaged in each group of draws: shape (groups, 2, size).
+
+    ``held`` is the Gaussian that they come from, or the mixture that it is part of, or None.
+    """
     layout = target.layout
-    signs = jnp.array([1.0, -1.0] if paired else [1.0])
+    signs = jnp.array([1.0] if held is None else [1.0, -1.0])
 
     def add(total: jax.Array, inputs: Any) -> tuple[jax.Array, None]:
         vector, key = inputs
@@ -53,6 +58,9 @@ def _group_means(
         def statistics(sign: jax.Array) -> jax.Array:
             offset = sign * (vector - mean)
             gradient = layout.ravel(jax.grad(target.energy)(layout.unravel(mean + offset), batch))
+            if isinstance(held, Mixture):
+                gradient += jax.grad(held.log_prob)(mean + offset)
+                return jnp.stack([std * gradient, offset * gradient])
             return jnp.stack([std * gradient, offset * gradient - (offset / std) ** 2])
 
         return total + jax.vmap(statistics)(signs).mean(axis=0), None
@@ -62,6 +70,22 @@ def _group_means(
 
     keys = subkeys(rng_key, groups.shape[0] * groups.shape[1]).reshape(groups.shape[:2])
     return jax.lax.map(group_mean, (groups, keys))
+
+
+def _statistics(target: Target, held: Any, rng_key: jax.Array, count: int) -> np.ndarray:
+    """`_group_means` of each component, on a last axis, scaled so that an RMS weighs them."""
+    parts: Any = held.components if isinstance(held, Mixture) else (held,)
+    weights = held.weights if isinstance(held, Mixture) else (1.0,)
+    (draw_key, batch_key), found = jax.random.split(rng_key), []
+    for part, weight in zip(parts, weights, strict=True):
+        is_gaussian = isinstance(part, Gaussian)
+        std = jnp.sqrt(part.variance()) if is_gaussian else part.pooled.std(axis=0)
+        groups = part.sample(draw_key, count // _GROUPS * _GROUPS).reshape(_GROUPS, -1, part.size)
+        means = _group_means(
+            target, groups, part.mean, std, batch_key, held if is_gaussian else None
+        )
+        found.append(np.sqrt(float(weight) * len(parts)) * np.asarray(means))
+    return np.stack(found, axis=-1)
 
 
 def _bias(means: np.ndarray) -> tuple[float, float]:
@@ -80,21 +104,17 @@ def check_variational(posterior: Posterior, rng_key: jax.Array, findings: Findin
     size = target.layout.size
     if size * target.num_observations <= 1e8:
         target = target.with_all_rows()
+    note = "This shows that the fit converged, not that its family holds the posterior."
+    if isinstance(held, Factorized):
+        _check_factors(posterior, target, rng_key, findings)
+        findings.notes.append(f"{note} Factors understate the variance of correlated sites.")
+        return
     count = 1000 if size <= 1000 else 128
-    if isinstance(held, Gaussian):
-        mean, std = held.mean, jnp.sqrt(held.variance())
-    else:
-        mean, std = held.pooled.mean(axis=0), held.pooled.std(axis=0)
-        count = min(count, len(held.pooled))
+    count = min(count, len(held.pooled)) if isinstance(held, Draws) else count
     if count < 8 * _GROUPS:
         findings.flag("unchecked", "There are too few draws to check.", "Raise `num_samples`.")
         return
-    draw_key, batch_key = jax.random.split(rng_key)
-    vectors = posterior.sample_unconstrained(draw_key, count // _GROUPS * _GROUPS)
-    groups = vectors.reshape(_GROUPS, -1, size)
-    means = np.asarray(
-        _group_means(target, groups, mean, std, batch_key, isinstance(held, Gaussian))
-    )
+    means = _statistics(target, held, rng_key, count)
     if not np.isfinite(means).all():
         findings.flag(
             "not_finite",
@@ -104,16 +124,39 @@ def check_variational(posterior: Posterior, rng_key: jax.Array, findings: Findin
         return
 
     for i, (stat, code, message) in enumerate(_CHECKS):
-        biases = {name: _bias(means[:, i, part]) for name, part in target.layout.slices.items()}
+        biases = {
+            name: _bias(means[:, i, part].reshape(_GROUPS, -1))
+            for name, part in target.layout.slices.items()
+        }
         worst = max(biases, key=lambda name: biases[name][::-1])
         findings.stats[stat] = biases[worst][0]
         if biases[worst][1] > _TOLERANCE:
-            advice = "Run more steps or use larger batches, and leave IVON's `beta2` unset."
+            advice = _RUN_LONGER
+            if stat == "variance_error" and posterior.details.get("empirical_fisher"):
+                advice = "Squared gradients are not the curvature here. Use `ivon` or `von`."
             findings.flag(code, message.format(worst, biases[worst][0]), advice)
-    note = "This shows that the fit converged, not that its family holds the posterior."
+    if isinstance(held, Mixture):
+        note += " A mixture holds only the modes that its components started near."
     if isinstance(held, Gaussian) and isinstance(held.structure, Diagonal):
         note += " A diagonal Gaussian understates the variance of correlated values."
     findings.notes.append(note)
+
+
+def _check_factors(
+    posterior: Posterior, target: Target, rng_key: jax.Array, findings: Findings
+) -> None:
+    """At a mean field's optimum the rule stands still."""
+    moves = displacements(posterior, target, rng_key, _GROUPS)
+    biases = {name: _bias(np.nan_to_num(x, nan=1e6)) for name, x in moves.items()}
+    worst = max(biases, key=lambda name: biases[name][::-1])
+    findings.stats["factor_error"] = biases[worst][0]
+    if biases[worst][1] > _TOLERANCE:
+        findings.flag(
+            "factor_not_converged",
+            f"Another step would move the factor of site {worst!r} by about "
+            f"{biases[worst][0]:.2g} standard deviations.",
+            _RUN_LONGER,
+        )
 
 
 def _check_run(posterior: Posterior, findings: Findings) -> None:

@@ -1,6 +1,11 @@
-"""Gaussians with a structured precision."""
+"""Distributions over a flat vector of unconstrained values, and the structures of a Gaussian."""
 
+from numpyro_bnn.linalg.draws import Draws
+from numpyro_bnn.linalg.factorized import Factorized
 from numpyro_bnn.linalg.gaussian import Gaussian
+from numpyro_bnn.linalg.mixture import Mixture
 from numpyro_bnn.linalg.structures import Dense, Diagonal
 
-__all__ = ["Dense", "Diagonal", "Gaussian"]
+Distribution = Draws | Factorized | Gaussian | Mixture
+
+__all__ = ["Dense", "Diagonal", "Draws", "Factorized", "Gaussian", "Mixture"]

@@ -25,6 +25,11 @@ class Gaussian:
     mean: jax.Array
     structure: Structure
 
+    @property
+    def size(self) -> int:
+        """The length of a draw."""
+        return len(self.mean)
+
     def sample(self, rng_key: jax.Array, num_samples: int) -> jax.Array:
         """Independent draws, one to a row."""
         return _sample(self, as_key(rng_key), int(num_samples))

@@ -11,7 +11,6 @@ then tunes M and e; both are fixed afterwards, so no correction term is needed.
 """
 
 import math
-import numbers
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ import optax
 
 from numpyro_bnn.core import descent, noise
 from numpyro_bnn.core.dependence import prior_scale_sites
-from numpyro_bnn.core.options import check_choice, check_count, check_positive
+from numpyro_bnn.core.options import check_choice, check_count, check_decay, check_positive
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
 from numpyro_bnn.mcmc import preconditioner
@@ -106,9 +105,7 @@ class Langevin:
         check_positive("step_size", self.step_size, optional=True)
         check_choice("precondition", self.precondition, (True, False, "layer", "value"))
         check_positive("max_excess_variance", self.max_excess_variance)
-        decay = self.momentum_decay
-        if not isinstance(decay, numbers.Real) or not 0 <= float(decay) < 1:
-            raise ValueError(f"`momentum_decay` must be at least 0 and below 1, got {decay!r}.")
+        check_decay("momentum_decay", self.momentum_decay)
 
     @property
     def stats(self) -> tuple[str, ...]:

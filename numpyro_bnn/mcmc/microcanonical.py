@@ -18,7 +18,7 @@ from numpyro_bnn.core.types import Position
 from numpyro_bnn.mcmc import whitening
 from numpyro_bnn.mcmc.whitening import Window, times
 
-TIGHT, LOOSE = 5e-4, 5e-3  # Energy variances for each dimension.
+TIGHT, LOOSE = 5e-4, 1e-3  # Energy variances for each dimension.
 
 _MCLACHLAN = 0.1931833275037836  # The outer kicks of the two-gradient integrator of least error.
 _MIN_SIZE = 8  # The dynamics need two dimensions, and mix better in a few more.

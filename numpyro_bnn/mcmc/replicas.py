@@ -14,10 +14,10 @@ import jax.numpy as jnp
 
 from numpyro_bnn.core.noise import subkey, subkeys
 from numpyro_bnn.core.options import check_count, check_fraction
+from numpyro_bnn.core.reference import Reference
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
 from numpyro_bnn.mcmc import ladder, whitening
-from numpyro_bnn.mcmc.reference import Reference
 from numpyro_bnn.mcmc.whitening import Window
 
 _WINDOWS = 10  # Of warm-up. Each but the last ends with a new ladder and new masses.

@@ -4,17 +4,33 @@ from numpyro_bnn.methods.method import Method
 from numpyro_bnn.methods.minibatch import sghmc, sgld
 from numpyro_bnn.methods.modes import laplace, map_estimate
 from numpyro_bnn.methods.samplers import hmc, mclmc, nuts, parallel_tempering
-from numpyro_bnn.methods.variational import ivon
+from numpyro_bnn.methods.variational import (
+    bayes_binn,
+    gaussian_mixture,
+    ivon,
+    learning_rule,
+    mean_field,
+    ogn,
+    vogn,
+    von,
+)
 
 __all__ = [
     "Method",
+    "bayes_binn",
+    "gaussian_mixture",
     "hmc",
     "ivon",
     "laplace",
+    "learning_rule",
     "map_estimate",
     "mclmc",
+    "mean_field",
     "nuts",
+    "ogn",
     "parallel_tempering",
     "sghmc",
     "sgld",
+    "vogn",
+    "von",
 ]

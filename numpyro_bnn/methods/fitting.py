@@ -28,7 +28,7 @@ def fit(
     """Fits a NumPyro model.
 
     Args:
-        model: Any NumPyro model with continuous latent sites.
+        model: Any NumPyro model. Discrete latent sites need `methods.mean_field`.
         rng_key: A JAX key. The same key gives the same result.
         *args: The model's positional arguments.
         method: One from `methods`. By default it is chosen by the size of the model and the data,
@@ -51,6 +51,14 @@ def fit(
     return run(method, target, rng_key, progress_bar)
 
 
+def check_method(method: Any) -> None:
+    """Checks the optional argument of that name."""
+    if method is not None and not isinstance(method, Method):
+        raise ValueError(
+            f"`method` must be made by calling a factory, as in `methods.ivon()`; got {method!r}."
+        )
+
+
 def prepare(
     model: Model,
     args: tuple[Any, ...],
@@ -60,16 +68,14 @@ def prepare(
     **tempering: Any,
 ) -> tuple[Method, Target]:
     """The method to run, and the checked target with the batches that it takes."""
-    if method is not None and not isinstance(method, Method):
-        raise ValueError(
-            f"`method` must be made by calling a factory, as in `methods.ivon()`; got {method!r}."
-        )
+    check_method(method)
     target = Target.from_model(
         model,
         *args,
         model_kwargs=model_kwargs,
         batch_size=batch_size,
         full_batch=batch_size is None if method is None else method.full_batch,
+        admits=method.admits if method else (),
         **tempering,
     )
     return choose(target, batch_size) if method is None else (method, target)

@@ -75,7 +75,7 @@ def laplace(
         held = prior_scale_sites(target)
         point, history = _descend(search, descent_key, held, "laplace", progress_bar)
         fitted = curvature.laplace(search, evidence_key, point, chosen)
-        return Posterior(**approximation_fields(fitted), kind="laplace", history=history)
+        return Posterior(**approximation_fields(fitted), history=history)
 
     return Method("laplace", run)
 

@@ -17,7 +17,7 @@ from numpyro_bnn.methods.chains import check_lengths, run_chains, split_steps
 from numpyro_bnn.methods.method import Method
 from numpyro_bnn.posterior import Posterior
 
-_MCLMC_WORK = 6e10  # Steps times latent values times rows, over all the chains.
+_MCLMC_WORK = 9e10  # Steps times latent values times rows, over all the chains.
 
 
 def nuts(

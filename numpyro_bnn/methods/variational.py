@@ -1,5 +1,6 @@
-"""Natural-gradient variational inference."""
+"""The methods that run the Bayesian learning rule."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,7 +13,49 @@ from numpyro_bnn.core.options import check_count
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.methods.method import Method
 from numpyro_bnn.posterior import Posterior
-from numpyro_bnn.vi.ivon import IVON, IVONState, default_num_steps, to_gaussian
+from numpyro_bnn.posterior.stock import approximation_fields
+from numpyro_bnn.vi import presets
+from numpyro_bnn.vi import rule as rules
+from numpyro_bnn.vi.rule import Rule, State
+from numpyro_bnn.vi.steps import Schedule
+
+
+def learning_rule(rule: Rule, *, num_steps: int | None = None) -> Method:
+    """Any choice of a family, an estimate and a step.
+
+    Args:
+        rule: A `vi.Rule`.
+        num_steps: By default, for a dense Gaussian, a mixture or a mean field, 100 to 2,000 as the
+            cost of a step allows, and 12 epochs. For the others at least 4,000 steps and 30 epochs.
+    """
+    rules.check_rule(rule)
+    check_count("num_steps", num_steps, optional=True)
+
+    def run(target: Target, rng_key: jax.Array, progress_bar: bool) -> Posterior:
+        bound = rules.bind(rule, target)
+        count = num_steps or bound.family.default_num_steps(target)
+        state, keys = _init(bound, target, rng_key)
+        with progress(count, rule.name, progress_bar) as bar:
+            state, history = iterate(
+                _step, (bound, target, keys, np.int32(count)), state, count, bar
+            )
+        done = np.array([count, count, int(state.skipped)])
+        fitted = rules.finish(bound, target.with_params(state.params), state.q, done)
+        return Posterior(**approximation_fields(fitted), history=history)
+
+    return Method(rule.name, run, admits=rule.family.admits)
+
+
+@compiled
+def _init(rule: Rule, target: Target, rng_key: jax.Array) -> tuple[State, jax.Array]:
+    q = rules.first_q(rule, target, subkey(rng_key, 2))
+    return rules.start(rule, target, q), subkeys(rng_key, 2)
+
+
+def _step(context: tuple[Rule, Target, jax.Array, Any], state: State) -> tuple[State, Any]:
+    rule, target, (batch_key, noise_key), num_steps = context
+    batch = target.draw_batch(batch_key, state.i)
+    return rules.advance(rule, target, state, batch, subkey(noise_key, state.i), num_steps)
 
 
 def ivon(
@@ -25,44 +68,102 @@ def ivon(
 ) -> Method:
     """A diagonal Gaussian, fitted by IVON.
 
-    Args:
-        num_steps: By default at least 4,000 steps and 30 epochs, and more where steps are cheap.
-
-    The other arguments are those of `vi.AutoIVON`.
+    The arguments are those of `learning_rule` and `vi.AutoIVON`.
     """
-    check_count("num_steps", num_steps, optional=True)
-    rule = IVON(learning_rate, beta2, init_scale, antithetic)
-
-    def run(target: Target, rng_key: jax.Array, progress_bar: bool) -> Posterior:
-        target.require_latents("IVON")
-        count = num_steps or default_num_steps(target)
-        state, keys = _init(rule, target, rng_key)
-        with progress(count, "ivon", progress_bar) as bar:
-            context = rule, target, keys, np.int32(count)
-            state, history = iterate(_step, context, state, count, bar)
-        return Posterior(
-            target.with_params(state.params),
-            to_gaussian(target, state.mean, state.precision),
-            method="ivon",
-            kind="variational",
-            history=history,
-            details={"progress": np.array([count, count, int(state.skipped)])},
-        )
-
-    return Method("ivon", run)
+    return learning_rule(
+        presets.ivon(learning_rate, beta2, init_scale, antithetic), num_steps=num_steps
+    )
 
 
-@compiled
-def _init(rule: IVON, target: Target, rng_key: jax.Array) -> tuple[IVONState, jax.Array]:
-    mean = target.init(subkey(rng_key, 2))
-    state = rule.init(target, mean, rule.initial_scale(target, mean), target.params)
-    return state, subkeys(rng_key, 2)
+def vogn(
+    *,
+    num_steps: int | None = None,
+    learning_rate: float = 3.0,
+    beta2: float | None = None,
+    init_scale: float | None = None,
+) -> Method:
+    """A diagonal Gaussian whose curvature is the sum of each point's squared gradient at a draw.
+
+    The arguments are those of `learning_rule` and `vi.AutoVOGN`.
+    """
+    return learning_rule(
+        presets.vogn(learning_rate, beta2, init_scale, delta=False), num_steps=num_steps
+    )
 
 
-def _step(context: tuple[IVON, Target, jax.Array, Any], state: IVONState) -> tuple[IVONState, Any]:
-    rule, target, (batch_key, noise_key), num_steps = context
-    scale = jax.tree.map(jax.lax.rsqrt, state.precision)
-    batch = target.draw_batch(batch_key, state.step)
-    rng_key = subkey(noise_key, state.step)
-    loss, estimate = rule.estimate(target, state.mean, scale, state.params, batch, rng_key)
-    return rule.update(state, estimate, num_steps), loss
+def ogn(
+    *,
+    num_steps: int | None = None,
+    learning_rate: float = 3.0,
+    beta2: float | None = None,
+    init_scale: float | None = None,
+) -> Method:
+    """VOGN without its draws: a mode, with a diagonal Gaussian that predicts as Laplace's does.
+
+    The arguments are those of `learning_rule` and `vi.AutoOGN`.
+    """
+    return learning_rule(
+        presets.vogn(learning_rate, beta2, init_scale, delta=True), num_steps=num_steps
+    )
+
+
+def von(
+    *,
+    num_steps: int | None = None,
+    learning_rate: Schedule = None,
+    init_scale: float | None = None,
+    num_samples: int = 8,
+) -> Method:
+    """A Gaussian with a full covariance, fitted by the variational online Newton method.
+
+    The arguments are those of `learning_rule` and `vi.AutoVON`.
+    """
+    return learning_rule(presets.von(learning_rate, init_scale, num_samples), num_steps=num_steps)
+
+
+def gaussian_mixture(
+    *,
+    num_steps: int | None = None,
+    num_components: int = 4,
+    learning_rate: Schedule = None,
+    init_scale: float | None = None,
+    num_samples: int = 8,
+) -> Method:
+    """A mixture of Gaussians with full covariances, which can hold several modes and their weights.
+
+    The arguments are those of `learning_rule` and `vi.AutoGaussianMixture`.
+    """
+    return learning_rule(
+        presets.gaussian_mixture(num_components, learning_rate, init_scale, num_samples),
+        num_steps=num_steps,
+    )
+
+
+def bayes_binn(
+    *,
+    num_steps: int | None = None,
+    learning_rate: Schedule = None,
+    width: float = 0.1,
+    num_samples: int | None = None,
+) -> Method:
+    """Independent binary weights, such as those of `nn.priors.Binary`, fitted by BayesBiNN.
+
+    The arguments are those of `learning_rule` and `vi.AutoBayesBiNN`.
+    """
+    return learning_rule(presets.bayes_binn(learning_rate, width, num_samples), num_steps=num_steps)
+
+
+def mean_field(
+    *,
+    num_steps: int | None = None,
+    families: Mapping[str, type] | None = None,
+    learning_rate: Schedule = None,
+    num_samples: int = 4,
+) -> Method:
+    """An exponential-family factor for each site: conjugate Bayes, VMP, stochastic VI and EM.
+
+    The arguments are those of `learning_rule` and `vi.AutoMeanField`.
+    """
+    return learning_rule(
+        presets.mean_field(families, learning_rate, num_samples), num_steps=num_steps
+    )

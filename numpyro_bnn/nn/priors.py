@@ -29,7 +29,7 @@ from numpyro_bnn.nn._arguments import check_positive
 from numpyro_bnn.nn._parameter import Parameter, Prior, checked_value, filled, sample_shared
 from numpyro_bnn.nn._pytree import pytree
 
-__all__ = ["ARD", "Gaussian", "Hierarchical", "Laplace", "PointEstimate", "StudentT"]
+__all__ = ["ARD", "Binary", "Gaussian", "Hierarchical", "Laplace", "PointEstimate", "StudentT"]
 
 
 @dataclass(frozen=True)
@@ -197,3 +197,37 @@ class PointEstimate(Prior):
         is_random = parameter.role == "weight" and parameter.value is None
         init = parameter.start if is_random else parameter.start(None)
         return checked_value(parameter.name, numpyro.param(parameter.name, init), parameter.shape)
+
+
+@pytree("scale")
+@dataclass(frozen=True)
+class Binary(PointEstimate):
+    """Weights of two values, each as likely, for `methods.bayes_binn`.
+
+    A weight is a Bernoulli site b, and its layer uses ``scale * sqrt(2 / fan-in) * (2 b - 1)``.
+    Biases and gains are ``param`` sites.
+
+    Args:
+        scale: The size of a weight, before any fan-in scaling.
+        fan_in: If False, weights are plus or minus ``scale``.
+    """
+
+    scale: ArrayLike = 1.0
+    _: KW_ONLY
+    fan_in: bool = True
+
+    def __post_init__(self) -> None:
+        Gaussian(self.scale, fan_in=self.fan_in)  # For its checks.
+
+    def _draw(self, parameter: Parameter) -> jax.Array:
+        if parameter.role != "weight":
+            return super()._draw(parameter)
+        bits = sample_shared(
+            parameter.name,
+            dist.Bernoulli(logits=0.0),
+            parameter.shape,
+            init=None,
+            dims=parameter.dims,
+        )
+        unit = math.sqrt(2 / parameter.fan_in) if self.fan_in else 1.0
+        return (2.0 * bits - 1) * unit * self.scale

@@ -7,14 +7,17 @@ this module does not import matplotlib.
 from numpyro_bnn.plots._fits import reliability, temperature_sweep, training_trace
 from numpyro_bnn.plots._predictions import entropy_map, predictive_bands
 from numpyro_bnn.plots._priors import class_correlation, prior_draws, scale_sweep
+from numpyro_bnn.plots._rows import expected_information, sensitivity
 
 __all__ = [
     "class_correlation",
     "entropy_map",
+    "expected_information",
     "predictive_bands",
     "prior_draws",
     "reliability",
     "scale_sweep",
+    "sensitivity",
     "temperature_sweep",
     "training_trace",
 ]

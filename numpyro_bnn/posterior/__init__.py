@@ -1,6 +1,6 @@
 """Fitted posteriors and their predictions."""
 
-from numpyro_bnn.posterior.draws import Draws
+from numpyro_bnn.linalg import Draws
 from numpyro_bnn.posterior.posterior import Posterior
 from numpyro_bnn.posterior.prediction import Prediction
 

@@ -143,7 +143,7 @@ def _check_latents(
                 f"arguments ({shapes}) give it shape {site.shape}. Pass the features that the "
                 "model was fitted on. A site with a value for each row predicts only those rows."
             )
-    local = [name for name in _local_latents(target) if name not in fresh]
+    local = [name for name in local_latents(target) if name not in fresh]
     old = target.call.data
     inputs = {name: x for name, x in call.data.items() if name in old and name not in labels}
     if local and not all(np.array_equal(x, old[n], equal_nan=True) for n, x in inputs.items()):
@@ -154,7 +154,8 @@ def _check_latents(
         )
 
 
-def _local_latents(target: Target) -> list[str]:
+def local_latents(target: Target) -> list[str]:
+    """The latent sites that have a value for each row."""
     size = rows.count_rows(target.call, target.structure)
     suspects = [s for s in target.structure.sites if s.kind == "latent" and size in s.shape]
     if size is None or not suspects:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,15 +11,12 @@ from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.data_checks import non_finite_error
 from numpyro_bnn.core.options import as_key, check_choice, check_count, check_memory
 from numpyro_bnn.core.target import Target
-from numpyro_bnn.core.types import Model, Temper
-from numpyro_bnn.linalg import Gaussian
+from numpyro_bnn.core.types import Kind, Model, Temper
+from numpyro_bnn.linalg import Distribution, Draws, Factorized, Gaussian, Mixture
 from numpyro_bnn.posterior import stock
-from numpyro_bnn.posterior.draws import Draws
 from numpyro_bnn.posterior.forward import on_training_data
-from numpyro_bnn.posterior.inputs import bind_inputs
+from numpyro_bnn.posterior.inputs import bind_inputs, local_latents
 from numpyro_bnn.posterior.prediction import Prediction
-
-Kind = Literal["mcmc", "variational", "laplace", "point", "other"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,7 +25,8 @@ class Posterior:
 
     Attributes:
         target: The model with its data, temperature and fitted ``param`` sites.
-        distribution: `Draws` or a `Gaussian` over the unconstrained latent values.
+        distribution: `Draws`, a `Gaussian`, a `Mixture` or a `Factorized`, over the unconstrained
+            latent values.
         method: The name of the method that made it.
         kind: What sort of method that is, which decides what `diagnose` checks. A "laplace"
             posterior predicts with the linearised model.
@@ -39,7 +37,7 @@ class Posterior:
     """
 
     target: Target
-    distribution: Draws | Gaussian
+    distribution: Distribution
     _: KW_ONLY
     method: str = "custom"
     kind: Kind = "other"
@@ -50,8 +48,7 @@ class Posterior:
 
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, Kind.__args__)  # type: ignore[attr-defined]
-        held = self.distribution
-        size = held.values.shape[-1] if isinstance(held, Draws) else len(held.mean)
+        size = self.distribution.size
         if size != self.target.layout.size:
             raise ValueError(
                 f"`distribution` is over {size} values, but the target has "
@@ -62,11 +59,16 @@ class Posterior:
         held = self.distribution
         if isinstance(held, Gaussian):
             form = f"{type(held.structure).__name__.lower()} Gaussian"
+        elif isinstance(held, Mixture):
+            form = f"{len(held.components)} Gaussians"
+        elif isinstance(held, Factorized):
+            form = "a factor for each site"
         elif self.kind == "point":
             form = "one point"
         else:
             form = "{} x {:,} draws".format(*held.values.shape[:2])
         heat = f", T={self.temperature:g} on the {self.temper}" if self.temperature != 1 else ""
+        form += f", merged from {self.details['merged']}" if "merged" in self.details else ""
         return f"Posterior({self.method}, {form}, {self.target.layout.size:,} latent values{heat})"
 
     @property
@@ -196,6 +198,30 @@ class Posterior:
         )
 
 
+def check_posterior(posterior: Any, name: str) -> None:
+    """Checks an argument that must be a posterior."""
+    if not isinstance(posterior, Posterior):
+        raise ValueError(
+            f"`{name}` must be a `Posterior`, got {type(posterior).__name__}. Wrap a stock result "
+            "with `Posterior.from_mcmc` or `Posterior.from_svi`."
+        )
+
+
+def gaussian_of(posterior: Any, name: str) -> Gaussian:
+    """The Gaussian of an argument that must be a posterior with one, over global sites alone."""
+    check_posterior(posterior, name)
+    if not isinstance(posterior.distribution, Gaussian):
+        raise ValueError(
+            f"`{name}` must hold a Gaussian, as those of `ivon`, `von` and `laplace` do; got "
+            f"{posterior!r}."
+        )
+    if local := local_latents(posterior.target):
+        raise ValueError(
+            f"Site {local[0]!r} has a latent value for each row, which other rows do not share."
+        )
+    return posterior.distribution
+
+
 def refreshed(posterior: Posterior) -> Posterior:
     """The posterior with `Target.refreshed`: call this before the model is traced again."""
     return replace(posterior, target=posterior.target.refreshed())
@@ -205,8 +231,7 @@ def linearization_center(posterior: Posterior, linearize: bool | None = None) ->
     """The flat position around which predictions are linearised, or None if they are not."""
     if not (posterior.kind == "laplace" if linearize is None else linearize):
         return None
-    held = posterior.distribution
-    return held.mean if isinstance(held, Gaussian) else held.pooled.mean(axis=0)
+    return posterior.distribution.mean
 
 
 @compiled

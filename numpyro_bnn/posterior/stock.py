@@ -8,23 +8,24 @@ import numpy as np
 from numpyro.infer import Predictive
 from numpyro.infer.autoguide import AutoDelta, AutoGuide, AutoLaplaceApproximation
 
+from numpyro_bnn.core.approximation import Approximation
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Model
-from numpyro_bnn.curvature.laplace import Approximation
+from numpyro_bnn.linalg import Draws
 from numpyro_bnn.mcmc import ladder
 from numpyro_bnn.mcmc.base import TargetKernel
-from numpyro_bnn.posterior.draws import Draws
 from numpyro_bnn.vi.base import TargetGuide
 
 Names = str | Iterable[str] | None
 
 
 def approximation_fields(fitted: Approximation) -> dict[str, Any]:
-    """The fields of the posterior that holds a Gaussian."""
+    """The fields of the posterior that holds an approximation."""
     return {
         "target": fitted.target,
-        "distribution": fitted.gaussian,
+        "distribution": fitted.distribution,
+        "kind": fitted.kind,
         "method": fitted.method,
         "log_evidence": fitted.log_evidence,
         "details": jax.device_get(fitted.details),
@@ -91,7 +92,7 @@ def read_svi(
     guide, kwargs = svi.guide, {**(kwargs or {}), **svi.static_kwargs}
     if isinstance(guide, TargetGuide):
         fitted = guide.approximate(dict(params), *args, model_kwargs=kwargs if args else None)
-        return approximation_fields(fitted) | {"kind": guide.kind, "history": history}
+        return approximation_fields(fitted) | {"history": history}
 
     target = _target(svi.model, args, kwargs, likelihood)
     if missing := [name for name in target.params if name not in params]:

@@ -1,6 +1,34 @@
-"""Guides for NumPyro's ``SVI``. Each builds the optimiser and the loss that it needs."""
+"""The Bayesian learning rule, and guides for NumPyro's ``SVI``.
 
-from numpyro_bnn.vi.auto_ivon import AutoIVON
+Each guide builds the optimiser and the loss that it needs.
+"""
+
+from numpyro_bnn.vi import estimates, families, steps
 from numpyro_bnn.vi.auto_laplace import AutoLaplace
+from numpyro_bnn.vi.auto_rule import AutoRule
+from numpyro_bnn.vi.guides import (
+    AutoBayesBiNN,
+    AutoGaussianMixture,
+    AutoIVON,
+    AutoMeanField,
+    AutoOGN,
+    AutoVOGN,
+    AutoVON,
+)
+from numpyro_bnn.vi.rule import Rule
 
-__all__ = ["AutoIVON", "AutoLaplace"]
+__all__ = [
+    "AutoBayesBiNN",
+    "AutoGaussianMixture",
+    "AutoIVON",
+    "AutoLaplace",
+    "AutoMeanField",
+    "AutoOGN",
+    "AutoRule",
+    "AutoVOGN",
+    "AutoVON",
+    "Rule",
+    "estimates",
+    "families",
+    "steps",
+]

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn.core import descent
+from numpyro_bnn.core.approximation import Approximation
 from numpyro_bnn.core.dependence import prior_scale_sites
 from numpyro_bnn.core.options import check_positive
 from numpyro_bnn.core.target import Target
-from numpyro_bnn.core.types import Batch, Model, Temper
-from numpyro_bnn.curvature.laplace import Approximation, check_structure, choose_structure, laplace
+from numpyro_bnn.core.types import Batch, Model, Position, Temper
+from numpyro_bnn.curvature.laplace import check_structure, choose_structure, laplace
 from numpyro_bnn.curvature.mode import Search, flatten
 from numpyro_bnn.curvature.precision import StructureName
 from numpyro_bnn.vi.base import Params, TargetGuide
@@ -36,8 +37,6 @@ class AutoLaplace(TargetGuide):
         prefix: Goes into the params' names, ``{site}_{prefix}_loc``.
     """
 
-    kind = "laplace"
-
     def __init__(
         self,
         model: Model,
@@ -56,12 +55,18 @@ class AutoLaplace(TargetGuide):
         self._structure, self._learning_rate = structure, learning_rate
         self._last: tuple[Any, np.ndarray, Approximation] | None = None
 
+    def _site_params(self, params: Params) -> Position:
+        return {name: params[f"{name}_{self.prefix}_loc"] for name in self._bound.layout.names}
+
+    def _named(self, values: Position) -> Params:
+        return {f"{name}_{self.prefix}_loc": value for name, value in values.items()}
+
     def _initial(self, target: Target, rng_key: jax.Array) -> Params:
         choose_structure(target, self._structure)
-        return self._named(target.init(rng_key), "loc")
+        return self._named(target.init(rng_key))
 
     def _point(self, params: Params) -> Params:
-        return self._site_params(params, "loc") | {n: params[n] for n in self._bound.params}
+        return self._site_params(params) | {n: params[n] for n in self._bound.params}
 
     def _optimizer(self, num_steps: int) -> tuple[Any, Any, Any]:
         def init(target: Target, params: Params) -> Any:
@@ -77,7 +82,7 @@ class AutoLaplace(TargetGuide):
 
         def get_params(state: Any) -> Params:
             point, target = state[0], self._bound
-            params = self._named({name: point[name] for name in target.layout.names}, "loc")
+            params = self._named({name: point[name] for name in target.layout.names})
             params[self._progress] = jnp.array([state[1].count, num_steps, 0], float)
             return params | {name: point[name] for name in target.params}
 
@@ -89,7 +94,7 @@ class AutoLaplace(TargetGuide):
         return target.energy(self._point(params), batch)
 
     def _approximate(self, target: Target, params: Params) -> Approximation:
-        point = target.params | self._site_params(params, "loc")
+        point = target.params | self._site_params(params)
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(point)):
             raise ValueError("AutoLaplace needs concrete params: close over them under `jax.jit`.")
         values = flatten(point)

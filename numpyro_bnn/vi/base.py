@@ -1,4 +1,4 @@
-"""The bridge from a rule that fits a Gaussian to NumPyro's ``SVI``."""
+"""The bridge from a method that fits a distribution to NumPyro's ``SVI``."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -13,25 +13,24 @@ from numpyro.infer import ELBO
 from numpyro.infer.autoguide import AutoGuide
 from numpyro.primitives import apply_stack
 
+from numpyro_bnn.core.approximation import Approximation
 from numpyro_bnn.core.compiled import compiled, eagerly
 from numpyro_bnn.core.noise import subkey
 from numpyro_bnn.core.options import as_key, check_count
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.tempering import as_names, check_tempering
 from numpyro_bnn.core.types import Batch, Model, Position, Temper
-from numpyro_bnn.curvature.laplace import Approximation
+from numpyro_bnn.linalg import Draws
 
 Params = dict[str, Any]
 
 
 class TargetGuide(AutoGuide):
-    """A Gaussian guide that is fitted by its own optimiser and loss.
+    """A guide that is fitted by its own optimiser and loss.
 
     Attributes:
         target: The target of the last ``SVI.init``, or None before the first.
     """
-
-    kind: str
 
     def __init__(
         self,
@@ -71,7 +70,7 @@ class TargetGuide(AutoGuide):
         raise NotImplementedError
 
     def _approximate(self, target: Target, params: Params) -> Approximation:
-        """The Gaussian, from a target that holds the fitted ``param`` sites."""
+        """The result, from a target that holds the fitted ``param`` sites."""
         raise NotImplementedError
 
     # What they share.
@@ -85,12 +84,6 @@ class TargetGuide(AutoGuide):
     def _progress(self) -> str:
         """A param that only this guide's optimiser makes: (steps taken, planned, skipped)."""
         return f"{self._marker}_progress"
-
-    def _site_params(self, params: Params, what: str) -> Position:
-        return {name: params[f"{name}_{self.prefix}_{what}"] for name in self._bound.layout.names}
-
-    def _named(self, values: Position, what: str) -> Params:
-        return {f"{name}_{self.prefix}_{what}": value for name, value in values.items()}
 
     @property
     def _bound(self) -> Target:
@@ -155,23 +148,26 @@ class TargetGuide(AutoGuide):
         numpyro.param(self._marker, np.zeros(0, np.float32))
         params = {name: numpyro.param(name, value) for name, value in initial.items()}
         if progress is None:
-            values = _constrain(target, self._site_params(params, "loc"))
+            values = _constrain(target, target.init(jax.random.key(0)))
         else:
             own = {name: value for name in target.params if (value := _peek(name)) is not None}
             values = self._draw(self.approximate(params | own | {self._progress: progress}))
-        for name in target.layout.names:
-            event_dim = target.structure.by_name[name].event_dim
-            numpyro.sample(name, dist.Delta(values[name], event_dim=event_dim))
-        return {name: values[name] for name in target.layout.names}
+        values = _subsampled(target, {name: values[name] for name in target.layout.names})
+        for name, value in values.items():
+            numpyro.sample(
+                name, dist.Delta(value, event_dim=target.structure.by_name[name].event_dim)
+            )
+        return values
 
     def _draw(self, fitted: Approximation) -> dict[str, Any]:
-        """Draws from the Gaussian through sites whose log densities add up to the guide's."""
-        target, gaussian = fitted.target, fitted.gaussian
-        standard = dist.Normal().expand(gaussian.mean.shape).to_event(1)
-        noise = numpyro.sample(f"_{self.prefix}_noise", standard, infer={"is_auxiliary": True})
-        position = target.layout.unravel(gaussian.mean + gaussian.structure.color(noise))
-        volume = gaussian.structure.log_det() / 2 + target.log_density(position).log_jacobian
-        numpyro.factor(f"_{self.prefix}_volume", -volume)
+        """A draw, with a factor that makes the log densities of the guide's sites add up."""
+        target, held = fitted.target, fitted.distribution
+        if isinstance(held, Draws):
+            return target.constrain(target.layout.unravel(held.mean))
+        vector = held.sample(numpyro.prng_key(), 1)[0]
+        position = target.layout.unravel(vector)
+        log_q = held.log_prob(vector) - target.log_density(position).log_jacobian
+        numpyro.factor(f"_{self.prefix}_log_density", log_q)
         return target.constrain(position)
 
     def sample_posterior(
@@ -185,13 +181,15 @@ class TargetGuide(AutoGuide):
         """Constrained draws of the latent and deterministic sites, on the data of the fit."""
         fitted = self.approximate(params)
         count = math.prod(sample_shape)
-        values = _constrained(fitted.target, fitted.gaussian.sample(as_key(rng_key), count))
+        values = _constrained(fitted.target, fitted.distribution.sample(as_key(rng_key), count))
         return {name: x.reshape(sample_shape + x.shape[1:]) for name, x in values.items()}
 
     def median(self, params: Params) -> dict[str, jax.Array]:
-        """The sites' values at the Gaussian's mean."""
+        """The sites' values at the unconstrained mean."""
         fitted = self.approximate(params)
-        return {n: x[0] for n, x in _constrained(fitted.target, fitted.gaussian.mean[None]).items()}
+        return {
+            n: x[0] for n, x in _constrained(fitted.target, fitted.distribution.mean[None]).items()
+        }
 
 
 class _GuideLoss(ELBO):
@@ -227,13 +225,27 @@ class _GuideLoss(ELBO):
 _constrain = compiled(Target.constrain)
 
 
+def _subsampled(target: Target, values: dict[str, Any]) -> dict[str, Any]:
+    """Takes the rows of per-row sites that the model's own plates will take."""
+    for plate in target.structure.plates:
+        dims = {name: target.structure.by_name[name].dims for name in values}
+        if plate.subsamples and any(plate.name in names for names in dims.values()):
+            with numpyro.plate(plate.name, plate.size, plate.subsample_size) as rows:
+                pass
+            values = {
+                name: x.take(rows, dims[name].index(plate.name)) if plate.name in dims[name] else x
+                for name, x in values.items()
+            }
+    return values
+
+
 @compiled
 def _unconstrained(target: Target, values: Params) -> Position:
     return target.unconstrain(values) if values else {}
 
 
 @compiled
-def _constrained(target: Target, vectors: jax.Array) -> dict[str, jax.Array]:
+def _constrained(target: Target, vectors: Any) -> dict[str, jax.Array]:
     names = target.structure.names("latent", "deterministic")
 
     def constrain(vector: jax.Array) -> dict[str, jax.Array]:

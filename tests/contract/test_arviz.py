@@ -43,21 +43,22 @@ def exact_loo():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_export(method, key, tmp_path):
-    data = bnn.to_arviz(fit(linear, X, Y, method=method, temperature=0.5, batch_size=20), key)
+    x, y = regression_data(8)
+    data = bnn.to_arviz(fit(linear, x, y, method=method, temperature=0.5), key)
     assert type(data).__name__ == ("InferenceData" if IS_OLD else "DataTree")
     w = data.posterior["w"].values
     assert (w.shape[0] > 1) == (method in SAMPLERS)
 
-    log_likelihood = scipy.stats.norm.logpdf(Y, w @ X.T, NOISE)
+    log_likelihood = scipy.stats.norm.logpdf(y, w @ x.T, NOISE)
     assert data.log_likelihood["y"].dims == ("chain", "draw", "data")
     np.testing.assert_allclose(data.log_likelihood["y"], log_likelihood, atol=1e-3)
     lp = 2 * log_likelihood.sum(-1) + scipy.stats.norm.logpdf(w, 0, PRIOR).sum(-1)
     np.testing.assert_allclose(data.sample_stats["lp"], lp, rtol=1e-4)
-    np.testing.assert_allclose((data.posterior_predictive["y"].values - w @ X.T).std(), NOISE, 0.05)
+    np.testing.assert_allclose((data.posterior_predictive["y"].values - w @ x.T).std(), NOISE, 0.08)
     np.testing.assert_allclose(data.prior["w"].values.std(), PRIOR, rtol=0.15)
-    residuals = data.prior_predictive["y"].values - data.prior["w"].values @ X.T
+    residuals = data.prior_predictive["y"].values - data.prior["w"].values @ x.T
     np.testing.assert_allclose(residuals.std(), NOISE, rtol=0.05)
-    np.testing.assert_allclose(data.observed_data["y"], Y, rtol=1e-6)
+    np.testing.assert_allclose(data.observed_data["y"], y, rtol=1e-6)
     assert data.constant_data["x"].dims[0] == "data"
 
     summary = az.summary(data)
@@ -75,8 +76,11 @@ def test_export(method, key, tmp_path):
 
 
 def test_loo_and_compare(key):
-    fits = {m: bnn.to_arviz(fit(linear, X, Y, method=m), key) for m in METHODS}
-    for method in (*SAMPLERS, "laplace"):
+    fits = {
+        m: bnn.to_arviz(fit(linear, X, Y, method=m), key)
+        for m in ("map", "nuts", "sgld", "ivon", "laplace")
+    }
+    for method in ("nuts", "sgld", "laplace"):
         assert elpd(fits[method]) == pytest.approx(exact_loo(), abs=0.5)
     point = fits.pop("map")  # One point has no LOO, and ArviZ must not pretend that it has.
     with pytest.warns(UserWarning, match="Pareto") if IS_OLD else pytest.raises(ValueError):

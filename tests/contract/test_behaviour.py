@@ -83,6 +83,10 @@ def discrete(y):
         numpyro.sample("y", dist.Normal(switch, 1), obs=y)
 
 
+def counted(y):
+    numpyro.sample("y", dist.Normal(numpyro.sample("count", dist.Poisson(3.0)), 1), obs=y)
+
+
 def stateful(y):
     numpyro.primitives.mutable("statistics", {"mean": 0.0})
     numpyro.sample("y", dist.Normal(numpyro.sample("w", dist.Normal()), 1), obs=y)
@@ -103,13 +107,15 @@ def per_row_subsampled(y):
 @every_method
 @pytest.mark.parametrize(("model", "site"), [(discrete, "switch"), (stateful, "statistics")])
 def test_refuses_by_name_before_any_compile(method, model, site, key, compiles):
+    if method == "mean_field":  # It takes classes, but no other discrete site.
+        model, site = (counted, "count") if model is discrete else (model, site)
     compiles.clear()
     with pytest.raises(ValueError, match=site):
         bnn.fit(model, key, np.zeros(10), method=METHODS[method])
     assert compiles == []
 
 
-@pytest.mark.parametrize("method", MINIBATCH)
+@pytest.mark.parametrize("method", [name for name in MINIBATCH if name != "mean_field"])
 @pytest.mark.parametrize(("model", "batch_size"), [(per_row, 4), (per_row_subsampled, None)])
 def test_minibatches_refuse_per_row_latents(method, model, batch_size, key, compiles):
     compiles.clear()
@@ -124,7 +130,7 @@ def test_full_batch_methods_take_per_row_latents(key):
     assert_gaussian(posterior.sample(key, 2000)["effect"], y / 2, 2 * np.eye(10), "nuts")
 
 
-@pytest.mark.parametrize("method", ["sgld", "ivon", "laplace", "nuts"])
+@pytest.mark.parametrize("method", ["sgld", "ivon", "laplace", "nuts", "von"])
 def test_float64_is_respected(method, key):
     x, y = regression_data(8)
     with jax.enable_x64():

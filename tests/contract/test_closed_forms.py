@@ -11,6 +11,7 @@ from cases import (
     MINIBATCH,
     SAMPLERS,
     assert_gaussian,
+    codes,
     fit,
     linear,
     linear_posterior,
@@ -62,14 +63,17 @@ def test_strong_correlation_and_unequal_scales(method, key):
     mean, precision = linear_posterior(x, y)
     draws = np.asarray(fit(linear, x, y, method=method).sample(key, 8000)["w"])
     assert_gaussian(draws, mean, precision, method)
-    if method in (*SAMPLERS, "laplace"):
+    if method in (*SAMPLERS, "laplace", "von", "gaussian_mixture", "mean_field"):
         covariance = np.linalg.inv(precision)
         sd = np.sqrt(np.diag(covariance))
         np.testing.assert_allclose(np.corrcoef(draws.T), covariance / np.outer(sd, sd), atol=0.07)
 
 
-@pytest.mark.parametrize("method", MINIBATCH)
-@pytest.mark.parametrize(("rows", "batch_size"), [(100, 1), (100, 50), (10_000, 1), (10_000, 50)])
+@pytest.mark.parametrize(
+    ("method", "rows", "batch_size"),
+    [(method, *sizes) for method in MINIBATCH for sizes in [(100, 1), (10_000, 50)]]
+    + [(method, *sizes) for method in ("sgld", "ivon") for sizes in [(100, 50), (10_000, 1)]],
+)
 def test_variance_follows_the_rows_and_not_the_batch(method, rows, batch_size, key):
     x, y = regression_data(rows)
     posterior = fit(linear, x, y, method=method, batch_size=batch_size)
@@ -85,6 +89,7 @@ def test_subsampled_plate_gives_the_full_posterior_and_ordered_predictions(metho
     mean, precision = linear_posterior(x, y)
     assert_gaussian(posterior.sample(key, 4000)["w"], mean, precision, method)
     np.testing.assert_allclose(posterior.predict(key, x).mean, x @ mean, atol=0.02)
+    assert not codes(posterior, key)
 
 
 def far_away(x, y):

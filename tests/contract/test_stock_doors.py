@@ -4,7 +4,15 @@ import jax
 import numpy as np
 import numpyro
 import pytest
-from cases import CASES, assert_gaussian, linear, linear_posterior, reference_draws, regression_data
+from cases import (
+    CASES,
+    EMPIRICAL,
+    assert_gaussian,
+    linear,
+    linear_posterior,
+    reference_draws,
+    regression_data,
+)
 from numpyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, autoguide
 
 import numpyro_bnn as bnn
@@ -17,7 +25,15 @@ KERNELS = {
     "mclmc": bnn.mcmc.MCLMC,
     "parallel_tempering": bnn.mcmc.ParallelTempering,
 }
-GUIDES = {"ivon": bnn.vi.AutoIVON, "laplace": bnn.vi.AutoLaplace}
+GUIDES = {
+    "ivon": bnn.vi.AutoIVON,
+    "von": bnn.vi.AutoVON,
+    "vogn": bnn.vi.AutoVOGN,
+    "ogn": bnn.vi.AutoOGN,
+    "gaussian_mixture": bnn.vi.AutoGaussianMixture,
+    "mean_field": bnn.vi.AutoMeanField,
+    "laplace": bnn.vi.AutoLaplace,
+}
 X, Y = regression_data()
 
 
@@ -103,7 +119,7 @@ def test_guides(name, key):
     assert posterior.temperature == 0.2
     assert posterior.target.num_observations == len(X)
     assert_gaussian(posterior.sample(key, 4000)["w"], *expected, name)
-    assert bnn.diagnose(posterior, key).ok
+    assert name in EMPIRICAL or bnn.diagnose(posterior, key).ok
 
 
 @pytest.mark.parametrize(
@@ -144,7 +160,7 @@ def test_the_elbo_of_an_exact_guide_is_the_evidence(key):
     np.testing.assert_allclose(elbo, bnn.Posterior.from_svi(svi, result).log_evidence, atol=1e-2)
 
 
-@pytest.mark.parametrize("name", GUIDES)
+@pytest.mark.parametrize("name", ["ivon", "laplace"])
 def test_a_wrong_pairing_is_an_error(name, key):
     guide, other = GUIDES[name](linear), autoguide.AutoNormal(linear)
     adam, tempered = numpyro.optim.Adam(0.01), bnn.handlers.temper(linear, 2.0)

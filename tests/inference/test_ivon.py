@@ -8,7 +8,7 @@ import pytest
 from cases import fit
 
 import numpyro_bnn as bnn
-from numpyro_bnn.vi.ivon import IVON, Estimate
+from numpyro_bnn.vi.parts import Estimate, View
 
 CURVATURES = np.array([0.01, 1.0, 100.0])
 
@@ -37,12 +37,15 @@ def test_unlearned_variances_are_reported(key):
 def test_the_curvature_update_is_the_papers(key):
     ess, h, delta, estimate = 10, 1.0, 0.1, 8.633250
     precision = ess * (h + delta)
-    target, rule = bnn.Target.from_model(quadratic, np.ones(3)), IVON(beta2=0.9, antithetic=True)
-    ones = jnp.ones(3)
-    state = rule.init(target, {"w": ones}, {"w": ones * precision**-0.5}, {})
-    excess = ess * (estimate + delta) / precision - 1
-    state = rule.update(state, Estimate({"w": ones}, {"w": ones * excess}, jnp.zeros(())), 100)
-    np.testing.assert_allclose(state.precision["w"] / ess - delta, 2.028173, rtol=1e-5)
+    target, step = bnn.Target.from_model(quadratic, np.ones(3)), bnn.vi.steps.SelfTuned(beta2=0.9)
+    ones = {"w": jnp.ones(3)}
+    q, ratio = (
+        {"loc": ones, "precision": {"w": precision * ones["w"]}},
+        ess * (estimate + delta) / precision,
+    )
+    found, view = Estimate(0.0, ones, {"w": ratio * ones["w"]}, {}), View(target, {}, None, key)
+    q, *_ = step(None, view, q, found, step.init(target, q, None), (0, 100), None)
+    np.testing.assert_allclose(q["precision"]["w"] / ess - delta, 2.028173, rtol=1e-5)
 
 
 def test_the_prior_is_the_models_own():

@@ -25,6 +25,16 @@ class Draws:
             )
 
     @property
+    def size(self) -> int:
+        """The length of a draw."""
+        return self.values.shape[-1]
+
+    @property
+    def mean(self) -> np.ndarray:
+        """The mean of the draws."""
+        return self.pooled.mean(axis=0)
+
+    @property
     def pooled(self) -> np.ndarray:
         """The draws of all the chains, one to a row."""
         chains, draws, size = self.values.shape

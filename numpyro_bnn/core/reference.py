@@ -1,4 +1,4 @@
-"""The hot end of a ladder of temperatures: a normalised density that can be drawn from.
+"""A normalised density that can be drawn from: a ladder's hot end, and a source of far starts.
 
 It is the prior of the latent sites, untempered and without factors. A site whose prior is improper
 or has no sampler gets a wide Gaussian in unconstrained space.
@@ -57,8 +57,10 @@ class Reference:
         Where the target's density is NaN it counts as zero.
         """
         target, position = self.target, self.target.layout.unravel(vector)
-        own, ratio = jnp.zeros(()), jnp.zeros(())
+        own, ratio = jnp.zeros(()), jnp.zeros(()) + target.carried_log_prob(position)
         for name, term in target.terms(position).items():
+            if target.carried is not None:
+                ratio += (target.prior_share - 1) * term.log_jacobian()
             if name in self.gaussian:
                 wide = dist.Normal(0, WIDTH).log_prob(position[name]).sum()
                 own += wide

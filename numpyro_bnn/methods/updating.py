@@ -1,0 +1,78 @@
+"""`update`."""
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_bnn.core import holdout
+from numpyro_bnn.core.options import as_key, check_count
+from numpyro_bnn.core.sites import ModelError
+from numpyro_bnn.core.target import Carried
+from numpyro_bnn.linalg import Dense
+from numpyro_bnn.methods.fitting import check_method
+from numpyro_bnn.methods.method import Method
+from numpyro_bnn.methods.modes import laplace
+from numpyro_bnn.methods.variational import ivon, ogn, vogn, von
+from numpyro_bnn.posterior import Posterior
+from numpyro_bnn.posterior.posterior import gaussian_of, refreshed
+
+
+def update(
+    posterior: Posterior,
+    rng_key: jax.Array,
+    *args: Any,
+    method: Method | None = None,
+    forgetting: float = 0.0,
+    batch_size: int | None = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    progress_bar: bool = True,
+) -> Posterior:
+    """Bayes' rule on new data, with a Gaussian posterior as the prior. The old data is not used.
+
+    The model, the temperature and the likelihood sites stay. The fit starts from the old posterior,
+    and ``param`` sites from their old values.
+
+    Args:
+        posterior: A posterior that holds a `Gaussian`.
+        rng_key: A JAX key.
+        *args: The model's positional arguments, on the new data.
+        method: Any method of `fit`. By default the one that made ``posterior``, with its defaults.
+        forgetting: From 0 to 1. The prior is the old posterior to the power ``1 - forgetting``,
+            times the model's own to the power ``forgetting``: old rows count for that much less.
+        batch_size: Rows in a minibatch; by default as in the old fit.
+        model_kwargs: The model's keyword arguments.
+        progress_bar: Whether to show one.
+    """
+    rng_key, gaussian = as_key(rng_key), gaussian_of(posterior, "posterior")
+    check_method(method)
+    check_count("batch_size", batch_size, optional=True)
+    if not isinstance(forgetting, numbers.Real) or not 0 <= float(forgetting) <= 1:
+        raise ValueError(f"`forgetting` must lie from 0 to 1, got {forgetting!r}.")
+    if not args and not model_kwargs:
+        raise ValueError("Pass the model's arguments on the new data.")
+    old = refreshed(posterior).target
+    if not old.likelihood:
+        raise ModelError(
+            "The model has no likelihood site, so new data would change nothing. Fit it with its "
+            "factors named in `likelihood`."
+        )
+    method = method or _same_method(posterior)
+    carried = Carried(gaussian, np.asarray(forgetting, old.temperature.dtype))
+    target = holdout.on_arguments(replace(old, carried=carried), args, model_kwargs)
+    if not method.full_batch:
+        usual = old.batching.groups[0][2] if old.batching else None
+        target = target.minibatched(batch_size or usual)
+    return method.run(target, rng_key, progress_bar)
+
+
+def _same_method(posterior: Posterior) -> Method:
+    is_dense = isinstance(gaussian_of(posterior, "posterior").structure, Dense)
+    if posterior.method in ("ogn", "vogn"):
+        return ogn() if posterior.method == "ogn" else vogn()
+    if posterior.kind == "laplace":
+        return laplace("dense" if is_dense else "diag")
+    return von() if is_dense else ivon()

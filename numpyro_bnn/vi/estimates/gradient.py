@@ -1,0 +1,107 @@
+"""Estimates that need only a gradient."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from numpyro_bnn.core.noise import subkey, subkeys
+from numpyro_bnn.core.options import check_count, check_positive
+from numpyro_bnn.core.tracing import Relaxed
+from numpyro_bnn.core.types import Kind, Position
+from numpyro_bnn.vi.families import Binary, Dropout, FixedGaussian
+from numpyro_bnn.vi.parts import Estimate, Estimator, View
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gradient(Estimator):
+    """The gradient at one draw, for a family whose widths are fixed.
+
+    `Dropout`'s Gaussians are so narrow that it always takes the delta method within them.
+    """
+
+    delta: bool = False
+
+    families = (FixedGaussian, Dropout)
+
+    def kind(self, family: Any) -> Kind:
+        return "point" if self.delta and isinstance(family, FixedGaussian) else "other"
+
+    def __call__(self, family: Any, view: View, q: Any, baseline: Any = None) -> Estimate:
+        def energy(q: Any, params: Position) -> jax.Array:
+            return view.energy(params | family.point(q, view.rng_key, self.delta))
+
+        loss, (gradient, params) = jax.value_and_grad(energy, (0, 1))(q, view.params)
+        return Estimate(loss, gradient["loc"], None, params)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Relaxation(Estimator):
+    """The gradient through relaxed binary weights, tanh((λ + noise) / ``width``), as in BayesBiNN.
+
+    The sites' own priors enter exactly. With ``delta`` the weights are the signs of λ, and their
+    gradient stands for that of the means: the straight-through estimator.
+
+    Args:
+        width: The temperature of the relaxation. A lower one has less bias and more noise.
+        num_samples: Draws in a step: by default from 1 to 16, as their cost allows.
+    """
+
+    delta: bool = False
+    width: float = 0.1
+    num_samples: int | None = None
+
+    families = (Binary,)
+
+    def __post_init__(self) -> None:
+        check_positive("width", self.width)
+        check_count("num_samples", self.num_samples, optional=True)
+
+    def kind(self, family: Any) -> Kind:
+        return "point" if self.delta else "variational"
+
+    def details(self, family: Any, view: View, q: Any) -> dict[str, Any]:
+        return {} if self.delta else {"relaxation": self.width}
+
+    def __call__(self, family: Any, view: View, q: Any, baseline: Any = None) -> Estimate:
+        target, natural = view.target, q["natural"]
+
+        def energy(weights: Position, params: Position, own: bool) -> Any:
+            position = {name: Relaxed((1 + w) / 2) for name, w in weights.items()}
+            terms = target.terms(params | position, view.batch).items()
+            return -sum(
+                (target.power(n) * t.total() for n, t in terms if (n in natural) == own), 0.0
+            )
+
+        def one(rng_key: jax.Array) -> Any:
+            weights, slopes = {}, {}
+            for i, (name, x) in enumerate(natural.items()):
+                weights[name], slopes[name] = self._relax(x, subkey(rng_key, i))
+            loss, (gradient, params) = jax.value_and_grad(energy, (0, 1))(
+                weights, view.params, False
+            )
+            return loss, jax.tree.map(jnp.multiply, slopes, gradient), params
+
+        cost = target.layout.size * target.num_observations / target.batches_per_epoch
+        count = 1 if self.delta else self.num_samples or int(min(max(3e5 / cost, 1), 16))
+        each = jax.vmap(one)(subkeys(view.rng_key, count))
+        loss, gradient, params = jax.tree.map(lambda x: x.mean(axis=0), each)
+        # A Bernoulli's log density is linear in its value, so the means give its expectation.
+        means = jax.tree.map(jnp.tanh, natural)
+        prior, of_prior = jax.value_and_grad(energy, (0, 1))(means, view.params, True)
+        entropy = sum(jnp.sum(_log_2cosh(x) - x * means[name]) for name, x in natural.items())
+        gradient, params = jax.tree.map(jnp.add, (gradient, params), of_prior)
+        return Estimate(loss + prior - (not self.delta) * entropy, gradient, None, params)
+
+    def _relax(self, natural: jax.Array, rng_key: jax.Array) -> tuple[jax.Array, Any]:
+        """The weights, and their derivative in the means."""
+        if self.delta:
+            return jnp.where(natural > 0, 1.0, -1.0), 1.0
+        noisy = (natural + jax.random.logistic(rng_key, natural.shape) / 2) / self.width
+        log_slope = 2 * (_log_2cosh(natural) - _log_2cosh(noisy))
+        return jnp.tanh(noisy), jnp.exp(jnp.minimum(log_slope, 30)) / self.width
+
+
+def _log_2cosh(x: jax.Array) -> jax.Array:
+    return jnp.logaddexp(x, -x)
