@@ -90,7 +90,7 @@ def train(optimizer, is_ivon, vocabulary, text, held_out, num_steps):
 def main():
     options, (vocabulary, tokens) = _options.parse(__doc__), load()
     text, held_out = np.split(tokens, [len(tokens) * 9 // 10])
-    num_steps = 20 if options.quick else 2000
+    num_steps = 20 if options.quick else 1000
     optimizers = {
         "AdamW": optax.adamw(schedule(0.01, num_steps), b2=0.99, weight_decay=0.1),
         "IVON": bnn.optim.ivon(schedule(0.3, num_steps), ess=len(text)),

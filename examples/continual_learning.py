@@ -1,4 +1,7 @@
-"""Five tasks in turn, each scikit-learn's digits with the pixels shuffled in its own way.
+"""Five tasks in turn, each the digits with their pixels shuffled in its own way.
+
+With `--data` these are MNIST's 10,000 test images, split 80/20. Without it they are scikit-learn's
+8 x 8 digits, whose five tasks must share 64 inputs, and a diagonal posterior forgets far more.
 
 `update` makes the last posterior the prior, and sees no old rows. With `forgetting=1` it starts
 from the same weights under the model's own prior, which is plain fine-tuning.
@@ -13,19 +16,41 @@ import numpy as np
 import numpyro_bnn as bnn
 
 
+TEMPERATURE = 0.1  # At 1 a diagonal Gaussian underfits each task. Chosen on training rows.
+
+
+def load(folder):
+    if folder is None:
+        return _digits.load()
+    data = np.load(folder / "mnist_test.npz")
+    pixels, order = (
+        data["images"].reshape(-1, 784) / 128,
+        np.random.default_rng(0).permutation(10_000),
+    )
+    x, x_test = np.split(pixels[order] - pixels[order[:8000]].mean(0), [8000])
+    return x, x_test, *np.split(data["labels"][order], [8000])
+
+
 def main():
-    options, key = _options.parse(__doc__), jax.random.key(0)
-    x, x_test, y, y_test = _digits.load()
+    options, key = _options.parse(__doc__, data="mnist_test.npz"), jax.random.key(0)
+    x, x_test, y, y_test = load(options.data)
     orders = [
-        np.random.default_rng(task).permutation(64) for task in range(2 if options.quick else 5)
+        np.random.default_rng(task).permutation(x.shape[1])
+        for task in range(2 if options.quick else 5)
     ]
-    method = bnn.methods.ivon(num_steps=50 if options.quick else None)
-    first = bnn.fit(_digits.network, key, x[:, orders[0]], y, method=method, batch_size=128)
+    method = bnn.methods.ivon(num_steps=50 if options.quick else 2000)
+    first = bnn.fit(
+        _digits.network,
+        key,
+        x[:, orders[0]],
+        y,
+        method=method,
+        batch_size=128,
+        temperature=TEMPERATURE,
+    )
 
     def accuracies(posterior, count):
-        predictions = (
-            posterior.predict(key, x_test[:, o], num_samples=100) for o in orders[:count]
-        )
+        predictions = (posterior.predict(key, x_test[:, o], num_samples=30) for o in orders[:count])
         return [bnn.diagnostics.accuracy(prediction, y_test) for prediction in predictions]
 
     figure, axes = plt.subplots(1, 2, figsize=(11, 4), sharey=True, layout="constrained")

@@ -1,7 +1,7 @@
 """Finding wrong labels with one fit, and choosing which rows to label next.
 
-One label in twenty of scikit-learn's digits is changed at random. Such a row has a high loss once it
-is left out, and `sensitivity` estimates that loss without a refit.
+One label in twenty of scikit-learn's digits is changed at random. Such a row has a high loss once
+it is left out, and `sensitivity` estimates that loss without a refit.
 """
 
 import _digits

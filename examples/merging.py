@@ -25,8 +25,8 @@ def flipped(x, task):
 def main():
     options, key = _options.parse(__doc__), jax.random.key(0)
     x, x_test, y, y_test = _digits.load()
-    method = bnn.methods.ivon(num_steps=50 if options.quick else None)
-    start = bnn.fit(_digits.network, key, x, y, method=method, batch_size=128)
+    method = bnn.methods.ivon(num_steps=50 if options.quick else 2000)
+    start = bnn.fit(_digits.network, key, x, y, method=method, batch_size=128, temperature=0.1)
     first, second = (
         bnn.update(start, jax.random.fold_in(key, i), flipped(x, task), y, method=method)
         for i, task in enumerate(["mirrored", "upside down"])

@@ -1,7 +1,7 @@
 """One rule and many algorithms, on logistic regression with two weights.
 
-Each panel is a choice of family, estimate and step. The grey contours are the exact posterior, which
-is skewed since the classes are nearly separable. The coloured ones hold 50% and 90% of the fit.
+Each panel is a choice of family, estimate and step. The grey contours are the exact posterior,
+which is skewed since the classes are nearly separable. The blue ones hold 50% and 90% of the fit.
 """
 
 import _options
@@ -51,7 +51,7 @@ def main():
     options, rng = _options.parse(__doc__), np.random.default_rng(4)
     x = rng.multivariate_normal([0, 0], [[1, -0.6], [-0.6, 1]], 30)
     y = x @ [2.5, 4] + rng.logistic(size=30) > 0
-    grid = np.stack(np.meshgrid(np.linspace(-3, 10, 200), np.linspace(-2, 12, 200)), axis=-1)
+    grid = np.stack(np.meshgrid(np.linspace(-1, 7, 200), np.linspace(-1, 9, 200)), axis=-1)
     exact = -np.logaddexp(0, (1 - 2 * y) * (grid @ x.T)).sum(-1) - np.sum(grid**2, -1) / 18
     log_mass = exact - jax.nn.logsumexp(exact)
 

@@ -71,6 +71,7 @@ def ivon(
     if not isinstance(weight_decay, int | float) or weight_decay != 0:
         check_positive("weight_decay", weight_decay)
     check_positive("clip_radius", clip_radius, optional=True)
+    ess = 1.0 * ess  # A count of tokens can overflow an int32.
     radius = math.inf if clip_radius is None else clip_radius
 
     def init(params: Any) -> IVONState:

@@ -27,7 +27,7 @@ METHODS = {
     "von": bnn.methods.von(),
     "vogn": bnn.methods.vogn(),
     "ogn": bnn.methods.ogn(),
-    "gaussian_mixture": bnn.methods.gaussian_mixture(),
+    "gaussian_mixture": bnn.methods.gaussian_mixture(num_components=2),
     "mean_field": bnn.methods.mean_field(),
     "laplace": bnn.methods.laplace("dense"),
     "laplace_diag": bnn.methods.laplace("diag"),
@@ -183,18 +183,20 @@ def _two_sites(x, y, z):
         numpyro.sample("z", dist.Normal(w, 1), obs=z)
 
 
-COMBINED = ("constrained", "param", "mask", "factor", "two_sites")
-
-
 def _combined(cases):
     """Several cases side by side in one model, which compiles far sooner than each alone."""
 
+    def together(models, *all_args):
+        for name, model, args in zip(cases, models, all_args, strict=True):
+            (model if name == "scan" else numpyro.handlers.scope(model, name, "."))(*args)
+
     def model(*all_args):
-        for (name, case), args in zip(cases.items(), all_args, strict=True):
-            numpyro.handlers.scope(case.model, name, ".")(*args)
+        together([case.model for case in cases.values()], *all_args)
+
+    def reference(*all_args):
+        together([case.reference or case.model for case in cases.values()], *all_args)
 
     params = {f"{name}.{site}": x for name, c in cases.items() for site, x in c.params.items()}
-    reference = numpyro.handlers.substitute(model, params)
     return Case(model, tuple(case.args for case in cases.values()), reference, params)
 
 
@@ -206,19 +208,23 @@ def _cases():
     effects = 1 + 2 * rng.normal(size=24)
     present = rng.random(80) < 0.5
     params = _best_params(x, 2 + y)
+
+    def with_best_params(x, y):
+        w = numpyro.sample("w", dist.Normal(0, 1))
+        numpyro.sample("y", dist.Normal(params["offset"] + w * x, params["scale"]), obs=y)
+
     cases = {
         "constrained": Case(_constrained, (x, rng.poisson(4, 80), y)),
         "hierarchical": Case(_hierarchical, (group, effects[group] + rng.normal(size=192))),
-        "param": Case(
-            _with_param, (x, 2 + y), numpyro.handlers.substitute(_with_param, params), params
-        ),
+        "param": Case(_with_param, (x, 2 + y), with_best_params, params),
         "mask": Case(_masked, (x, present, np.where(present, y, np.nan))),
         "factor": Case(_factors, (x, y)),
         "scan": Case(_scanned, (rng.normal(size=6),)),
         "two_sites": Case(_two_sites, (x, y > 0, rng.normal(1, 1, 7))),
         "subsampled": Case(subsampled, regression_data(1000, correlation=0.0), linear),
     }
-    return cases | {"combined": _combined({name: cases[name] for name in COMBINED})}
+    groups = "constrained+param+mask+factor+two_sites", "hierarchical+scan+subsampled"
+    return cases | {g: _combined({name: cases[name] for name in g.split("+")}) for g in groups}
 
 
 CASES = _cases()

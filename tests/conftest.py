@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import version
 
@@ -14,10 +15,22 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
+# Tracing makes millions of small objects, and records where each operation came from.
+gc.set_threshold(100_000, 50, 100)
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
+
 
 @pytest.fixture
 def key():
     return jax.random.key(0)
+
+
+@pytest.fixture
+def unoptimized():
+    """Halves the time of a compile, for a test whose programs are long and run briefly."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,8 @@
 """IVON's defaults against tuned AdamW and tuned `AutoNormal`: Fashion-MNIST, 784-256-10, 20 epochs.
 
-The last 10,000 training rows choose the peers' settings. Then each is trained on all 60,000 rows
-and scored on the test rows. The data folder holds the four `*-ubyte.gz` files.
+The last 10,000 training rows choose the peers' settings, and the temperature of the likelihood for
+IVON, which `AutoNormal` then shares. Each is then trained on all 60,000 rows and scored on the test
+rows; IVON at T = 1 too. The data folder holds the four `*-ubyte.gz` files.
 """
 
 import argparse
@@ -72,10 +73,13 @@ def adamw(x, y, rate, weight_decay):
     return bnn.Posterior(target, bnn.Draws(target.layout.ravel(weights)[None, None]))
 
 
-def auto_normal(x, y, rate, init_scale):
+def auto_normal(x, y, temperature, rate, init_scale):
     def scaled(x_batch, y_batch):
         logits = bnn.nn.mlp("net", x_batch, [256, 10])
-        with numpyro.plate("data", BATCH), numpyro.handlers.scale(scale=len(x) / BATCH):
+        with (
+            numpyro.plate("data", BATCH),
+            numpyro.handlers.scale(scale=len(x) / BATCH / temperature),
+        ):
             numpyro.sample("y", dist.Categorical(logits=logits), obs=y_batch)
 
     target = bnn.Target.from_model(model, x[:BATCH], y[:BATCH])
@@ -92,25 +96,27 @@ def auto_normal(x, y, rate, init_scale):
     return bnn.Posterior(target, bnn.Gaussian(mean, bnn.linalg.Diagonal(scale**-2)))
 
 
-def ivon(x, y):
+def ivon(x, y, temperature):
     method = bnn.methods.ivon(num_steps=EPOCHS * (len(x) // BATCH))
-    return bnn.fit(model, KEY, x, y, method=method, batch_size=BATCH, progress_bar=False)
-
-
-GRIDS = {
-    adamw: [(1e-3, 0.1), (1e-3, 0.3), (1e-3, 1.0), (3e-4, 0.1), (3e-4, 1.0), (3e-3, 0.1)],
-    auto_normal: [(1e-3, 1e-3), (3e-4, 1e-3), (1e-3, 1e-2)],
-    ivon: [()],
-}
+    return bnn.fit(
+        model,
+        KEY,
+        x,
+        y,
+        method=method,
+        batch_size=BATCH,
+        temperature=temperature,
+        progress_bar=False,
+    )
 
 
 def evaluate(label, train, settings, training, held_out):
     started = time.perf_counter()
     posterior = jax.block_until_ready(train(*training, *settings))
     seconds = time.perf_counter() - started
-    s = bnn.diagnostics.scores(posterior.predict(KEY, held_out[0]), held_out[1])
+    s = bnn.diagnostics.scores(posterior.predict(KEY, held_out[0], num_samples=50), held_out[1])
     print(
-        f"{label:11}{train.__name__:12}{settings!s:17}{s['nll']:8.4f}{s['accuracy']:10.4f}"
+        f"{label:11}{train.__name__:12}{settings!s:22}{s['nll']:8.4f}{s['accuracy']:10.4f}"
         f"{s['ece']:8.4f}{seconds:9.0f}",
         flush=True,
     )
@@ -123,10 +129,17 @@ def main():
     folder = parser.parse_args().data
     (x, y), test = load(folder, "train"), load(folder, "t10k")
     parts = (x[:50_000], y[:50_000]), (x[50_000:], y[50_000:])
-    print(f"{'':40}{'NLL':>8}{'accuracy':>10}{'ECE':>8}{'seconds':>9}")
-    for train, grid in GRIDS.items():
-        losses = [evaluate("validation", train, s, *parts) for s in grid] if grid[1:] else [0]
-        evaluate("test", train, grid[np.argmin(losses)], (x, y), test)
+    print(f"{'':45}{'NLL':>8}{'accuracy':>10}{'ECE':>8}{'seconds':>9}")
+
+    def tune(train, grid):
+        best = min(grid, key=lambda settings: evaluate("validation", train, settings, *parts))
+        evaluate("test", train, best, (x, y), test)
+        return best
+
+    (temperature,) = tune(ivon, [(0.05,), (0.02,), (0.01,)])
+    evaluate("test", ivon, (1.0,), (x, y), test)
+    tune(adamw, [(1e-3, 0.1), (1e-3, 0.3), (1e-3, 1.0), (3e-4, 0.3)])
+    tune(auto_normal, [(temperature, 1e-3, 1e-3), (temperature, 1e-3, 1e-2)])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The time of one step through `fit`, as a ratio to hand-written optax Adam in the same run.
 
-The rows are random, of MNIST's shape. A step's time is the difference between a long and a short
+The network is 784-256-10, on random rows. A step's time is the difference between a long and a short
 run after compiling, so that checks and set-up do not count.
 """
 
@@ -19,35 +19,27 @@ import optax
 import numpyro_bnn as bnn
 
 BATCH = 128
-NETWORKS = {
-    "MLP 784-256-10": (lambda x: bnn.nn.mlp("net", x, [256, 10]), (784,), 1500),
-    "LeNet": (lambda x: bnn.nn.lenet("net", x), (28, 28, 1), 40),
-}
+STEPS = 1000
+
+
+def model(x, y=None):
+    logits = bnn.nn.mlp("net", x, [256, 10])
+    with numpyro.plate("data", len(x)):
+        numpyro.sample("y", dist.Categorical(logits=logits), obs=y)
 
 
 def plain_mlp(w, x):
     return jax.nn.relu(x @ w[0] + w[1]) @ w[2] + w[3]
 
 
-def plain_lenet(w, x):
-    for kernel, bias in (w[0:2], w[2:4]):
-        layout = ("NHWC", "HWIO", "NHWC")
-        x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=layout)
-        window = (1, 2, 2, 1)
-        x = jax.lax.reduce_window(
-            jax.nn.relu(x + bias), -jnp.inf, jax.lax.max, window, window, "VALID"
-        )
-    return plain_mlp(w[4:], x.reshape(len(x), -1))
-
-
-def adam(apply, weights, x, y):
+def adam(weights, x, y):
     """The peer: the same network and batches in plain JAX, in a compiled loop."""
     optimizer = optax.adam(1e-3)
 
     @jax.jit
     def run(weights, x, y, num_steps):
         def loss(weights, rows):
-            logits = apply(weights, x[rows])
+            logits = plain_mlp(weights, x[rows])
             return optax.softmax_cross_entropy_with_integer_labels(logits, y[rows]).mean()
 
         def step(i, carry):
@@ -71,18 +63,16 @@ def step_time(run, num_steps):
     return (long - short) / num_steps
 
 
-def benchmark(name, scale):
-    network, shape, num_steps = NETWORKS[name]
-    num_steps, key, rng = scale * num_steps, jax.random.key(0), np.random.default_rng(0)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the steps; 10 suits a GPU")
+    num_steps, key = parser.parse_args().scale * STEPS, jax.random.key(0)
+    rng = np.random.default_rng(0)
     x, y = (
-        jnp.asarray(rng.random((2048, *shape), np.float32)),
+        jnp.asarray(rng.random((2048, 784), np.float32)),
         jnp.asarray(rng.integers(10, size=2048)),
     )
-
-    def model(x, y=None):
-        logits = network(x)
-        with numpyro.plate("data", len(x)):
-            numpyro.sample("y", dist.Categorical(logits=logits), obs=y)
+    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, batches of {BATCH}")
 
     def through_fit(make, progress_bar=False):
         return lambda count: bnn.fit(
@@ -99,26 +89,16 @@ def benchmark(name, scale):
         return bnn.methods.ivon(num_steps=count)
 
     weights = list(bnn.Target.from_model(model, x[:8], y[:8]).init(key).values())
-    runs = {"IVON": through_fit(ivon)}
-    if name != "LeNet":
-        runs |= {"IVON with a progress bar": through_fit(ivon, True), "SGLD": through_fit(sgld)}
-    apply = plain_lenet if name == "LeNet" else plain_mlp
-    peer = step_time(
-        adam(apply, weights, x, y), max(num_steps // 10, 1) if name == "LeNet" else num_steps
-    )
-    print(f"{name}\n  {'optax Adam':26}{1e3 * peer:9.3f} ms")
+    runs = {
+        "IVON": through_fit(ivon),
+        "IVON with a progress bar": through_fit(ivon, True),
+        "SGLD": through_fit(sgld),
+    }
+    peer = step_time(adam(weights, x, y), num_steps)
+    print(f"  {'optax Adam':26}{1e3 * peer:9.3f} ms")
     for label, run in runs.items():
         seconds = step_time(run, num_steps)
         print(f"  {label:26}{1e3 * seconds:9.3f} ms{seconds / peer:7.2f} x", flush=True)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scale", type=int, default=1, help="multiplies the steps; 10 suits a GPU")
-    scale = parser.parse_args().scale
-    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, batches of {BATCH}")
-    for name in NETWORKS:
-        benchmark(name, scale)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,8 @@ class LangevinState(NamedTuple):
         i: The number of blocks of steps taken.
         minibatch_energy: The energy of the last minibatch. It is too noisy to serve as ``lp``.
         diverging: Whether the last transition blew up, and was undone.
+        caution: Multiplies the step size. It halves when a block is undone, and if the step size
+            was tuned it then recovers.
         stiffness: The step size times the largest curvature, when last measured.
         excess_variance: The fraction by which minibatch noise inflates the variance.
         kinetic_temperature: The mean square of the momentum, at the end of each block.
@@ -65,6 +67,7 @@ class LangevinState(NamedTuple):
     minibatch_energy: jax.Array
     diverging: jax.Array
     step_size: jax.Array
+    caution: jax.Array
     stiffness: jax.Array
     excess_variance: jax.Array
     kinetic_temperature: jax.Array
@@ -147,6 +150,7 @@ class Langevin:
             minibatch_energy=zero,
             diverging=jnp.zeros((), bool),
             step_size=zero + (self.step_size or 1.0),
+            caution=zero + 1,
             stiffness=zero,
             excess_variance=zero,
             kinetic_temperature=zero,
@@ -269,7 +273,7 @@ class Langevin:
     def _diffuse(
         self, target: Target, state: LangevinState, rng_key: jax.Array, rate: Any
     ) -> LangevinState:
-        latent, size = _latent(target, state.z), state.step_size
+        latent, size = _latent(target, state.z), state.step_size * state.caution
         draws, factors = _draw_noise(rng_key, latent, (self._length,)), self._schedule(state.i)
         time_step = jnp.sqrt(2 * size)
 
@@ -313,6 +317,7 @@ class Langevin:
         went_well = state._replace(
             z=z,
             safe=state.z,
+            caution=jnp.minimum(state.caution * (1 if self.step_size else 1.1), 1),
             moments=moments if self.learns_params else state.moments,
             minibatch_energy=energies[-1],
             momentum=momentum,
@@ -324,7 +329,7 @@ class Langevin:
         # The transition before may have ended as the instability began.
         last = jax.tree.map(lambda x: x[-1], draws)
         last = _read_noise(last, latent) if self.momentum_decay else last
-        undone = state._replace(z=state.safe, momentum=last, step_size=size / 2)
+        undone = state._replace(z=state.safe, momentum=last, caution=state.caution / 2)
         state = jax.lax.cond(diverging, lambda: undone, lambda: went_well)
         return state._replace(diverging=diverging)
 

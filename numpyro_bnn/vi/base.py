@@ -193,6 +193,8 @@ class TargetGuide(AutoGuide):
 
 
 class _GuideLoss(ELBO):
+    can_infer_discrete = True  # The guide itself refuses those that it cannot.
+
     def __init__(self, guide: TargetGuide) -> None:
         super().__init__()
         self._guide = guide

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from numpyro_bnn.core import descent
+from numpyro_bnn.core.dependence import is_network
 from numpyro_bnn.core.options import check_decay, check_fraction, check_positive
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
@@ -22,6 +23,8 @@ Schedule = float | Callable[[Any], Any] | None
 
 _HALVINGS = 20
 _BETA1 = 0.9
+_STRIDE = 0.01
+_CURVATURE_NOISE = 0.2
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,7 @@ class _Tuning(NamedTuple):
     average: Position | None
     roughness: jax.Array
     scales: Position
+    strides: Position | None
 
 
 @dataclass(frozen=True)
@@ -161,7 +165,8 @@ class SelfTuned(Step):
         mean, scales = q["loc"], target.step_scales()
         average = mean if DiagonalGaussian.is_small(target) else None
         scales = {name: scales[name] for name in mean}
-        return _Tuning(optax.tree.zeros_like(mean), average, jnp.zeros(()), scales)
+        strides = optax.tree.zeros_like(scales) if is_network(target) else None
+        return _Tuning(optax.tree.zeros_like(mean), average, jnp.zeros(()), scales, strides)
 
     def baseline(self, memory: _Tuning) -> Position:
         return memory.momentum
@@ -190,13 +195,28 @@ class SelfTuned(Step):
         is_early = i < 0.3 * num_steps
         smooth = memory.roughness + jnp.where(is_early, 0.1, rho) * (roughness - memory.roughness)
         bound = jnp.maximum(smooth, jnp.where(is_early, 0.5, 0.01) * roughness)
-        rate = self.learning_rate * descent.decay(i, num_steps) * ok / jnp.sqrt(bound)
+        rates, strides = dict.fromkeys(gradient, jax.lax.rsqrt(bound)), memory.strides
+        if strides is not None:
+            strides = dict(strides)
+            for name, old in strides.items():
+                new = jnp.mean((gradient[name] / q["precision"][name]) ** 2)
+                new = jnp.where(ok, new, old)
+                strides[name] = old + jnp.maximum(0.01, 1 / (i + 1)) * (new - old)
+                brisk = (
+                    _STRIDE * memory.scales[name] / jnp.sqrt(jnp.maximum(strides[name], 0.1 * new))
+                )
+                rates[name] = jnp.maximum(rates[name], jnp.minimum(brisk, 0.1))
+        rates = optax.tree.scale(self.learning_rate * descent.decay(i, num_steps) * ok, rates)
+        if self.beta2 is None and memory.average is None:
+            rho = jnp.minimum(rho, _CURVATURE_NOISE * size / smooth)
 
         def learn(precision: jax.Array, ratio: jax.Array) -> jax.Array:
             x = jnp.where(ok, jnp.clip(rho * (ratio - 1), -1, 1), 0.0)
             return precision * (1 + x + 0.5 * x**2)
 
-        def move(mean: jax.Array, momentum: jax.Array, precision: jax.Array, scale: Any) -> Any:
+        def move(
+            mean: jax.Array, momentum: jax.Array, precision: jax.Array, scale: Any, rate: Any
+        ) -> Any:
             limit = 0.2 * descent.reach(mean, scale)
             newton = momentum / ((1 - _BETA1 ** (i + 1)) * precision)
             return mean - jnp.clip(rate * newton, -limit, limit)
@@ -205,13 +225,13 @@ class SelfTuned(Step):
         momentum = jax.tree.map(
             lambda u, g: jnp.where(ok, _BETA1 * u + (1 - _BETA1) * g, u), memory.momentum, gradient
         )
-        mean = jax.tree.map(move, q["loc"], momentum, precision, memory.scales)
+        mean = jax.tree.map(move, q["loc"], momentum, precision, memory.scales, rates)
         average = memory.average
         if average is not None:
             weight = 1 / jnp.maximum(i + 1 - num_steps // 2, 1)
             average = jax.tree.map(lambda a, m: a + weight * (m - a), average, mean)
             mean = optax.tree.where(i + 1 >= num_steps, average, mean)
-        memory = _Tuning(momentum, average, smooth, memory.scales)
+        memory = _Tuning(momentum, average, smooth, memory.scales, strides)
         return {"loc": mean, "precision": precision}, memory, ok
 
     def _rho(self, i: jax.Array, num_steps: Any) -> Any:

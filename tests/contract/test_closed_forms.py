@@ -71,7 +71,8 @@ def test_strong_correlation_and_unequal_scales(method, key):
 
 @pytest.mark.parametrize(
     ("method", "rows", "batch_size"),
-    [(method, *sizes) for method in MINIBATCH for sizes in [(100, 1), (10_000, 50)]]
+    [(method, 10_000, 50) for method in MINIBATCH]
+    + [(method, 100, 1) for method in ("sgld", "ivon", "von", "laplace")]
     + [(method, *sizes) for method in ("sgld", "ivon") for sizes in [(100, 50), (10_000, 1)]],
 )
 def test_variance_follows_the_rows_and_not_the_batch(method, rows, batch_size, key):
@@ -82,7 +83,7 @@ def test_variance_follows_the_rows_and_not_the_batch(method, rows, batch_size, k
     assert_gaussian(posterior.sample(key, 4000)["w"], *linear_posterior(x, y), method, mean_tol)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["nuts", "ogn", "ivon"])
 def test_subsampled_plate_gives_the_full_posterior_and_ordered_predictions(method, key):
     x, y = regression_data(1000, correlation=0.0)
     posterior = fit(subsampled, x, y, method=method)

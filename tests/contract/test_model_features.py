@@ -5,13 +5,15 @@ import numpy as np
 import pytest
 from cases import CASES, EMPIRICAL, METHODS, MINIBATCH, codes, fit, reference_draws
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("name", ["combined", "hierarchical", "scan"])
+@pytest.mark.parametrize("name", [name for name in CASES if "+" in name])
 def test_matches_stock_nuts(name, method, key):
-    case, batch_size = CASES[name], 16 if method in MINIBATCH and name != "scan" else None
-    if (name, method) == ("hierarchical", "ogn"):
-        with pytest.raises(ValueError, match="'spread' sets the width"):
+    case, batch_size = CASES[name], 16 if method in MINIBATCH and "subsampled" not in name else None
+    if "hierarchical" in name and method == "ogn":
+        with pytest.raises(ValueError, match="spread' sets the width"):
             fit(case.model, *case.args, method=method)
         return
     posterior = fit(case.model, *case.args, method=method, batch_size=batch_size)

@@ -17,6 +17,8 @@ from numpyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, autoguide
 
 import numpyro_bnn as bnn
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 KERNELS = {
     "nuts": bnn.mcmc.TemperedNUTS,
     "hmc": bnn.mcmc.TemperedHMC,

@@ -13,6 +13,8 @@ from numpyro.infer.util import potential_energy
 from numpyro_bnn import Target, handlers
 from numpyro_bnn.core.dependence import prior_scale_sites
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 X, Y = regression_data(103)
 POINT = {"w": jnp.array([0.3, -0.2, 1.0])}
 

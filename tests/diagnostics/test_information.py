@@ -13,6 +13,8 @@ from scipy.stats import norm, spearmanr
 import numpyro_bnn as bnn
 from numpyro_bnn.diagnostics import expected_information, sensitivity
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 X, Y = regression_data(8)
 
 

@@ -7,11 +7,11 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from numpyro_bnn.posterior.draws import Draws
 from scipy import special, stats
 
 from numpyro_bnn import Posterior, Prediction, Target, diagnostics, plots
 from numpyro_bnn.core.sites import Site
+from numpyro_bnn.linalg import Draws
 
 KEY = jax.random.key(0)
 _rng = np.random.default_rng(0)

@@ -21,6 +21,8 @@ from cases import (
 
 import numpyro_bnn as bnn
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 X, Y = regression_data(24)
 PARTS = [(X[rows], Y[rows]) for rows in np.split(np.arange(24), 3)]
 
@@ -99,10 +101,10 @@ def test_a_positive_site_counts_its_jacobian_once(key):
         )
 
     first, second = np.array([5, 3, 7, 4]), np.array([6, 5, 4, 6])
-    fits = [fit(model, counts, method="von") for counts in (first, second)]
+    fits = [fit(model, counts, method="laplace") for counts in (first, second)]
     for posterior in (update(fits[0], key, second), bnn.merge(fits)):
         np.testing.assert_allclose(posterior.distribution.variance(), 1 / 60, 0.03)
-        np.testing.assert_allclose(np.exp(posterior.distribution.mean + 1 / 120), 60 / 12, 0.003)
+        np.testing.assert_allclose(np.exp(posterior.distribution.mean), 60 / 12, 0.003)
 
 
 def with_gaussian(posterior, mean, precision):

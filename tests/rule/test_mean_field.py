@@ -12,6 +12,8 @@ from scipy.special import digamma, gammaln, softmax
 
 import numpyro_bnn as bnn
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 RNG = np.random.default_rng(0)
 ONE_STEP = bnn.methods.mean_field(num_steps=1, learning_rate=1.0)
 
@@ -39,10 +41,9 @@ def conjugate(flips, counts, labels, errors):
         numpyro.sample("errors", dist.Normal(0, jnp.sqrt(variance)), obs=errors)
 
 
-@pytest.mark.parametrize(
-    ("rows", "num_steps", "temperature"), [(30, 1, 1), (30, 1, 4), (5000, 50, 1)]
-)
-def test_one_step_is_bayes_rule_and_more_stay_there(rows, num_steps, temperature, key):
+@pytest.mark.parametrize(("num_steps", "temperature"), [(1, 1), (1, 4), (50, 0.002)])
+def test_one_step_is_bayes_rule_and_more_stay_there(num_steps, temperature, key):
+    rows = 30
     data = (
         RNG.random(rows) < 0.3,
         RNG.poisson(5, rows),

@@ -19,7 +19,7 @@ def test_the_published_step():
         gradient, noise = jnp.full(draws, 2 * (mean + sigma)), jnp.ones(draws)
         update, new = optimizer.update(gradient, state, mean, noise=noise)
         np.testing.assert_allclose([new.hessian, mean + update], [2.028173, 0.860287], 1e-5)
-    clipped = bnn.optim.ivon(0.1, 10, clip_radius=0.01, rescale_learning_rate=False)
+    clipped = bnn.optim.ivon(0.1, 10**10, clip_radius=0.01, rescale_learning_rate=False)
     np.testing.assert_allclose(clipped.update(gradient, state, mean, noise=noise)[0], -1e-3, 1e-5)
 
 

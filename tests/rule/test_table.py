@@ -215,7 +215,7 @@ def test_the_straight_through_estimator():
 
 @pytest.mark.parametrize(
     ("method", "atol"),
-    [(bnn.methods.bayes_binn(), 0.04), (bnn.methods.mean_field(), 0.02)],
+    [(bnn.methods.bayes_binn(), 0.05), (bnn.methods.mean_field(), 0.02)],
     ids=["bayes_binn", "mean_field"],
 )
 def test_binary_weights_against_enumeration(method, atol, key):

@@ -40,6 +40,10 @@ class Factor:
 class Continuous(Factor):
     """An exponential family that the learning rule can move."""
 
+    def points(self, signs: jax.Array) -> jax.Array:
+        """The two-point rule's value for each run of ``signs``."""
+        return self.spread(signs, None)[0]
+
     def spread(self, signs: jax.Array, rng_key: jax.Array | None) -> tuple[jax.Array, Pull]:
         """A point for each run of ``signs``: by the two-point rule, or a draw if there is a key.
 
@@ -62,11 +66,11 @@ class Continuous(Factor):
     def displacement(self, other: Self) -> jax.Array:
         """How far the two-point rule of ``other`` lies from this one's, in standard deviations."""
         ones = jnp.ones_like(self.center())
-        old, new = (factor.spread(jnp.stack([-ones, ones]), None)[0] for factor in (self, other))
+        old, new = (factor.points(jnp.stack([-ones, ones])) for factor in (self, other))
         return (new - old) / self.std()
 
     def std(self) -> jax.Array:
         """About the standard deviation of each unconstrained value."""
         ones = jnp.ones_like(self.center())
-        low, high = self.spread(jnp.stack([-ones, ones]), None)[0]
+        low, high = self.points(jnp.stack([-ones, ones]))
         return jnp.abs(high - low) / 2

@@ -12,7 +12,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.scipy.special import digamma, gammaln
+from jax.scipy.special import gammaln
 
 from numpyro_bnn.linalg.factors.base import STATIC, Continuous, Pull
 
@@ -20,15 +20,21 @@ _TINY = 1e-6  # The least excess of a concentration over 1, for a mode on the ed
 
 
 def _gap(a: jax.Array) -> jax.Array:
-    """log a - digamma(a)."""
-    b = 1 / jnp.maximum(a, 4.0)
+    """log a - digamma(a), by its asymptotic series, after six steps up where a is small."""
+    b = 1 / jnp.where(a < 6, a + 6, a)
     series = b / 2 + b**2 * (1 / 12 - b**2 * (1 / 120 - b**2 * (1 / 252 - b**2 / 240)))
-    return jnp.where(a > 6, series, jnp.log(a) - digamma(a))
+    steps = jnp.sum(1 / (a[..., None] + jnp.arange(6)), axis=-1) - jnp.log1p(6 / a)
+    return series + jnp.where(a < 6, steps, 0.0)
 
 
 def _excess(a: jax.Array) -> jax.Array:
     """a trigamma(a) - 1."""
     return -a * jax.jvp(_gap, (a,), (jnp.ones_like(a),))[1]
+
+
+def _digamma(a: jax.Array) -> jax.Array:
+    """JAX's own makes a far longer program."""
+    return jnp.log(a) - _gap(a)
 
 
 def _within(value: jax.Array, low: float, high: float) -> jax.Array:
@@ -43,15 +49,12 @@ def _safe_rate(rate: Any, relative: jax.Array) -> jax.Array:
 
 
 class _ByGradient(Continuous):
-    def _points(self, signs: jax.Array) -> jax.Array:
-        raise NotImplementedError
-
     def _natural(self, gradient: Self) -> Any:
         raise NotImplementedError
 
     def spread(self, signs: jax.Array, rng_key: jax.Array | None) -> tuple[jax.Array, Pull]:
         points, back = jax.vjp(
-            lambda f: f._points(signs) if rng_key is None else f.sample(rng_key, len(signs)), self
+            lambda f: f.points(signs) if rng_key is None else f.sample(rng_key, len(signs)), self
         )
 
         def pull(slopes: jax.Array) -> Any:
@@ -82,7 +85,7 @@ class Gamma(_ByGradient):
         return jnp.sum(a * logs - jnp.exp(logs) - gammaln(a))
 
     def center(self) -> jax.Array:
-        return self._from_log(digamma(self.concentration))
+        return self._from_log(_digamma(self.concentration))
 
     def mode(self) -> jax.Array:
         return self._from_log(jnp.log(jnp.maximum(self.concentration - self.sign, _TINY)))
@@ -93,7 +96,7 @@ class Gamma(_ByGradient):
     def to_numpyro(self) -> Any:
         return (dist.Gamma if self.sign > 0 else dist.InverseGamma)(self.concentration, self.rate)
 
-    def _points(self, signs: jax.Array) -> jax.Array:
+    def points(self, signs: jax.Array) -> jax.Array:
         gap = _gap(self.concentration)
         half = gap + jnp.log1p(jnp.sqrt(-jnp.expm1(-2 * gap)))  # arccosh(exp(gap))
         return self._from_log(jnp.log(self.concentration) - gap + signs * half)
@@ -143,10 +146,11 @@ class Dirichlet(_ByGradient):
 
     def log_prob(self, value: jax.Array) -> Any:
         a = self.concentration
-        return jnp.sum(a * self._log_shares(value) - gammaln(a)) + jnp.sum(gammaln(a.sum(axis=-1)))
+        logs = gammaln(jnp.concatenate([a, a.sum(axis=-1, keepdims=True)], axis=-1))
+        return jnp.sum(a * self._log_shares(value) - logs[..., :-1]) + jnp.sum(logs[..., -1])
 
     def center(self) -> jax.Array:
-        return self._from_logits(jnp.subtract(*map(digamma, _sticks(self.concentration))))
+        return self._from_logits(jnp.subtract(*map(_digamma, _sticks(self.concentration))))
 
     def mode(self) -> jax.Array:
         a, b = _sticks(jnp.maximum(self.concentration - 1, _TINY))
@@ -160,7 +164,7 @@ class Dirichlet(_ByGradient):
         a = self.concentration
         return dist.Beta(a[..., 0], a[..., 1]) if self.is_beta else dist.Dirichlet(a)
 
-    def _points(self, signs: jax.Array) -> jax.Array:
+    def points(self, signs: jax.Array) -> jax.Array:
         # With A, B, C the exponentials of digamma at a, b and a + b, the logits lie a distance d
         # from log(A / B), where cosh d - 1 = (C - A - B) (C + A + B) / (2 A B).
         a, b = _sticks(self.concentration)

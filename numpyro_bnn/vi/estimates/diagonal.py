@@ -10,7 +10,7 @@ import optax
 
 from numpyro_bnn.core.density import Term
 from numpyro_bnn.core.families import mask_of, unwrap
-from numpyro_bnn.core.noise import normal_like, signs_like, subkeys
+from numpyro_bnn.core.noise import normal_like, signs_like, subkey, subkeys
 from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Kind, Position
@@ -133,12 +133,12 @@ class GaussNewton(Estimator):
 
     def __call__(self, family: Any, view: View, q: Any, baseline: Any = None) -> Estimate:
         target, z, scale = view.target, q["loc"], _scale(q)
-        noise_key, probe_key, sign_key = subkeys(view.rng_key, 3)
-        if not self.delta:
-            noise = jax.lax.optimization_barrier(normal_like(noise_key, z))
+        probe_key, sign_key = subkeys(subkey(view.rng_key, target.layout.size), 2)
+        if self.delta:
+            first = SquaredGradient()(family, view, q)
+        else:  # The same draw as the gradient's, so that they share a forward pass.
+            first, noise = Probe()(family, view, q), normal_like(view.rng_key, z)
             z = jax.tree.map(lambda m, s, e: m + s * e, z, scale, noise)
-        energy, gradient = jax.value_and_grad(view.energy)(view.params | z)
-        gradient, params = _split(gradient, view.params)
 
         def points(z: Position) -> jax.Array:
             each = _points(target, target.terms(view.params | z, view.batch))
@@ -163,10 +163,7 @@ class GaussNewton(Estimator):
             lambda h, s, g, d: jnp.nan_to_num(h * s**2 + (g[0] - g[1]) * d / 2, nan=1.0),
             squares, scale, slopes, offset,
         )  # fmt: skip
-        if not self.delta:
-            energy += _log_q(q, noise)
-            gradient = jax.tree.map(lambda g, e, s: g - e / s, gradient, noise, scale)
-        return Estimate(energy, gradient, ratio, params)
+        return first._replace(ratio=ratio)
 
 
 def _points(target: Target, terms: dict[str, Term]) -> dict[str, jax.Array]:

@@ -17,7 +17,7 @@ import optax
 import scipy.linalg
 
 from numpyro_bnn.core.compiled import compiled
-from numpyro_bnn.core.noise import subkey, subkeys
+from numpyro_bnn.core.noise import normal_like, subkey
 from numpyro_bnn.core.options import check_count
 from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.target import Target
@@ -124,8 +124,12 @@ def _design(plan: Plan, view: View, q: Any) -> _Design:
     half = scipy.linalg.hadamard(plan.runs // 2)
     matrix, used = np.concatenate([half, -half]), 0
     points, probs, is_spread, pulls, entropy = {}, {}, {}, {}, jnp.zeros(())
+    # Random flips leave what the design cannot integrate exactly unbiased.
+    total = sum(math.prod(site.coupled_shape) for site in plan.sites if not site.classes)
+    flips = jax.random.rademacher(view.rng_key, (total,), float)
+    columns = flips * jnp.asarray(matrix)[:, np.arange(total) % len(half)]
     for i, site in enumerate(plan.sites):
-        name, (flip_key, draw_key) = site.name, subkeys(subkey(view.rng_key, i), 2)
+        name, draw_key = site.name, subkey(view.rng_key, i)
         factor, is_spread[name] = q[name], view.block.sites[i] if site.is_point else True
         if site.classes:
             entropy += _weight(view, name) * factor.entropy()
@@ -135,12 +139,8 @@ def _design(plan: Plan, view: View, q: Any) -> _Design:
                 points[name] = factor.sample(draw_key, plan.runs)
             continue
         center, size = factor.center(), math.prod(site.coupled_shape)
-        columns = (used + np.arange(size)).reshape(site.coupled_shape) % len(half)
-        # Random flips leave what the design cannot integrate exactly unbiased.
-        flips = jax.random.rademacher(flip_key, site.coupled_shape, center.dtype)
-        signs = jnp.broadcast_to(
-            flips * jnp.asarray(matrix)[:, columns], (plan.runs, *center.shape)
-        )
+        signs = columns[:, used : used + size].reshape(plan.runs, *site.coupled_shape)
+        signs = jnp.broadcast_to(signs, (plan.runs, *center.shape))
         factor, used = factor.factor if site.is_point else factor, used + size
         spread, pulls[name] = factor.spread(signs, draw_key if site.mode == "sampled" else None)
         points[name] = jnp.where(is_spread[name], spread, center)
@@ -213,12 +213,13 @@ def _dependence_on_own_factor(messages: Messages, family: MeanField, target: Tar
     rng_key, sites = jax.random.key(0), family.plan.sites
     start, scales, batch = target.init(rng_key), target.step_scales(), target.draw_batch(rng_key)
 
+    noise = normal_like(subkey(rng_key, 2), start)
+
     def factors(shift: float, width: float) -> Any:
         q = {}
-        for i, site in enumerate(sites):
-            value, scale = start[site.name], scales[site.name]
-            noise = jax.random.normal(subkey(rng_key, i), value.shape)
-            q[site.name] = factor_at(site, value + shift * scale * (noise + 0.5), width * scale)
+        for site in sites:
+            value = start[site.name] + shift * scales[site.name] * (noise[site.name] + 0.5)
+            q[site.name] = factor_at(site, value, width * scales[site.name])
         return target.batching.localize(q, batch) if target.batching and batch else q
 
     usual, other = factors(0.0, 0.3), factors(0.5, 0.6)
