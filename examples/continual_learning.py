@@ -15,7 +15,6 @@ import numpy as np
 
 import numpyro_bnn as bnn
 
-
 TEMPERATURE = 0.1  # At 1 a diagonal Gaussian underfits each task. Chosen on training rows.
 
 

@@ -1,7 +1,7 @@
 """The time of one step through `fit`, as a ratio to hand-written optax Adam in the same run.
 
-The network is 784-256-10, on random rows. A step's time is the difference between a long and a short
-run after compiling, so that checks and set-up do not count.
+The network is 784-256-10, on random rows. A step's time is the difference between a long and a
+short run after compiling, so that checks and set-up do not count.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """Which sites depend on which, from a model's structure alone."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -61,6 +62,22 @@ def dependents(target: Target) -> dict[str, tuple[str, ...]]:
         ids = reached(closed.jaxpr, [variable])
         found[name] = tuple(site for site, x in outputs.items() if site == name or id(x) in ids)
     return found
+
+
+def data_sites(target: Target) -> tuple[str, ...]:
+    """The observed sites and factors whose density reads an array among the arguments."""
+    names = target.structure.names("observed", "factor")
+    shapes = jax.eval_shape(lambda t: t.init(jax.random.key(0)), target)
+
+    def totals(arrays: dict[str, Any], position: dict[str, Any]) -> list[Any]:
+        call = replace(target.call, arrays=target.call.arrays | arrays)
+        terms = replace(target, call=call).terms(position)
+        return [terms[name].total() for name in names]
+
+    arrays = {name: x for name, x in target.call.data.items() if name in target.call.arrays}
+    jaxpr = jax.make_jaxpr(totals)(arrays, shapes).jaxpr
+    ids = reached(jaxpr, jaxpr.invars[: len(arrays)])
+    return tuple(name for name, x in zip(names, jaxpr.outvars, strict=True) if id(x) in ids)
 
 
 def moving_observations(target: Target) -> tuple[str, ...]:

@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn.core import rows
 from numpyro_bnn.core.call import Arguments
+from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.data_checks import check_data
 from numpyro_bnn.core.probe import settle_start
 from numpyro_bnn.core.sites import Inspection, ModelError, inspect_arguments, inspect_call
@@ -59,9 +61,24 @@ def _on(target: Target, inspection: Inspection) -> Target:
     return other
 
 
+@compiled
+def _probe(target: Target, names: tuple[str, ...]) -> dict[str, jax.Array]:
+    values = target.constrain(target.layout.unravel(jnp.full(target.layout.size, 0.3)))
+    return {name: values[name] for name in names}
+
+
 def require_shared_sites(target: Target, other: Target) -> None:
-    """Refuses two targets whose latent sites differ."""
+    """Refuses two targets whose latent sites differ, in shape or in support."""
     if target.layout == other.layout:
+        sites = [target.structure.by_name[name] for name in target.layout.names]
+        bounded = tuple(site.name for site in sites if site.support in ("positive", "interval"))
+        first, second = (_probe(t, bounded) if bounded else {} for t in (target, other))
+        for name in bounded:
+            if not np.allclose(first[name], second[name], rtol=1e-5):
+                raise ModelError(
+                    f"The support of site {name!r} changes with the data, so one posterior cannot "
+                    "serve both sets. Give it fixed bounds."
+                )
         return
     old, new = (dict(zip(t.layout.names, t.layout.shapes, strict=True)) for t in (target, other))
     name = next((n for n in old | new if old.get(n) != new.get(n)), next(iter(old)))

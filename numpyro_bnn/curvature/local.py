@@ -25,7 +25,7 @@ from numpyro_bnn.curvature import fisher
 class Local:
     """The curvature of ``target`` at ``point`` in the sites of ``layout``, the others held.
 
-    With ``prior_only`` the rest leaves out the factors that are likelihood.
+    With ``prior_only`` the rest is the curvature of all that is not likelihood.
     """
 
     target: Target
@@ -71,7 +71,7 @@ class Local:
         target, total = self.target, jnp.zeros(()) - self.target.carried_log_prob(self.at(vector))
         reference, covered = target.terms(self.point), self._gauss_newton_sites()
         for name, term in target.terms(self.at(vector)).items():
-            if name in covered or (self.prior_only and name in target.likelihood):
+            if name in (target.likelihood if self.prior_only else covered):
                 continue
             precision = fisher.location_precision(unwrap(reference[name].fn))
             if precision is None:

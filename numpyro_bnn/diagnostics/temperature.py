@@ -22,6 +22,7 @@ from numpyro_bnn.methods import Method
 from numpyro_bnn.methods.fitting import prepare, run
 from numpyro_bnn.posterior import Posterior
 from numpyro_bnn.posterior.forward import on_training_data
+from numpyro_bnn.posterior.inputs import local_latents
 from numpyro_bnn.posterior.posterior import linearization_center
 
 _FIRST = (-1.0, -0.5, 0.0, 0.5, 1.0)  # Powers of ten, as are the next two.
@@ -172,8 +173,14 @@ def _parts(
 ) -> tuple[Target, Target | None]:
     """The target to fit, and the one to score on; None for leave-one-out."""
     if isinstance(validation, str) and validation == "loo":
+        jax.eval_shape(_require_no_weights, whole)
         return whole, None
     if isinstance(validation, tuple):
+        if local := local_latents(whole):
+            raise ModelError(
+                f"Site {local[0]!r} has a latent value for each training row, which says nothing "
+                "of held-out rows."
+            )
         return whole, holdout.on_arguments(whole, validation, kwargs)
     if not isinstance(validation, numbers.Real):
         raise ValueError(
@@ -188,6 +195,15 @@ def _parts(
             "The rows cannot be split at random. Pass held-out arguments as `validation`, or use "
             f'`validation="loo"`. The cause: {error}'
         ) from error
+
+
+def _require_no_weights(target: Target) -> None:
+    terms = target.terms(target.init(jax.random.key(0)))
+    for name in target.likelihood:
+        if not isinstance(terms[name].weight, numbers.Real) or terms[name].weight != 1:
+            raise ModelError(
+                f'Site {name!r} is scaled, which `validation="loo"` cannot undo. Hold out rows.'
+            )
 
 
 def _search(rank: Callable[[float], tuple[bool, float]]) -> None:

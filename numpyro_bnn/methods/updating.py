@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from numpyro_bnn.core import holdout
+from numpyro_bnn.core.dependence import data_sites
 from numpyro_bnn.core.options import as_key, check_count
 from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.target import Carried
@@ -55,18 +56,23 @@ def update(
     if not args and not model_kwargs:
         raise ValueError("Pass the model's arguments on the new data.")
     old = refreshed(posterior).target
-    if not old.likelihood:
+    ignored = [name for name in data_sites(old) if name not in old.likelihood]
+    if ignored or not old.likelihood:
         raise ModelError(
-            "The model has no likelihood site, so new data would change nothing. Fit it with its "
-            "factors named in `likelihood`."
+            f"The sites {ignored or list(old.structure.names('factor'))} count as prior, so new "
+            "data in them would be ignored. Name them in `likelihood` in the first fit."
         )
     method = method or _same_method(posterior)
     carried = Carried(gaussian, np.asarray(forgetting, old.temperature.dtype))
     target = holdout.on_arguments(replace(old, carried=carried), args, model_kwargs)
+    if missing := [name for name in old.call.names if name not in target.call.names]:
+        raise ValueError(f"The first fit was given `{missing[0]}`. Pass it here too.")
     if not method.full_batch:
         usual = old.batching.groups[0][2] if old.batching else None
         target = target.minibatched(batch_size or usual)
-    return method.run(target, rng_key, progress_bar)
+    result = method.run(target, rng_key, progress_bar)
+    count = posterior.details.get("forgettings", 0) + bool(forgetting)
+    return replace(result, details={**result.details, "forgettings": count})
 
 
 def _same_method(posterior: Posterior) -> Method:

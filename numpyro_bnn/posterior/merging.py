@@ -55,6 +55,8 @@ def merge(
     if start is not None:
         carried = Carried(gaussian_of(start, "start"), np.zeros_like(targets[0].temperature))
         _check_compatible(targets[0], start.target)
+        if len({x.details.get("forgettings", 0) for x in (start, *posteriors)}) > 1:
+            raise ValueError("After `forgetting`, `start` is no longer the posteriors' prior.")
         targets = [replace(target, carried=carried) for target in targets]
     target = targets[0]
     for other in targets[1:]:

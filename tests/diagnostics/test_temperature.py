@@ -142,3 +142,14 @@ def test_bad_options(options, message, key):
 def test_a_model_whose_rows_cannot_be_split(key):
     with pytest.raises(ValueError, match="cannot be split"):
         bnn.learn_temperature(fixed_size, key, X, 1.0, Y, method=METHODS["ivon"])
+
+
+def test_scores_that_would_see_the_training_rows_are_refused(key):
+    def per_row(y):
+        with numpyro.plate("data", len(y)):
+            numpyro.sample("y", dist.Normal(numpyro.sample("effect", dist.Normal())), obs=y)
+
+    with pytest.raises(ValueError, match="each training row"):
+        bnn.learn_temperature(per_row, key, Y, validation=(Y + 1,))
+    with pytest.raises(ValueError, match="is scaled"):
+        bnn.learn_temperature(numpyro.handlers.scale(model, 10), key, X, 1.0, Y, validation="loo")

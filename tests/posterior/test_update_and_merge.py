@@ -75,6 +75,8 @@ def test_forgetting_weights_and_a_shared_start(key):
         bnn.merge([longer, branches[1]])
     merged = bnn.merge([longer, branches[1]], start=parts[0])
     assert_exact(merged, *weighted([1, 2, 1]))
+    with pytest.raises(ValueError, match="After `forgetting`"):
+        bnn.merge([second, branches[1]], start=parts[0])
     assert codes(merged, key) == {"unchecked"}
 
 
@@ -149,3 +151,21 @@ def test_networks_whose_units_do_not_line_up_are_refused():
     np.testing.assert_allclose(
         merged.distribution.mean, 3 * (2 * means[0] + means[1]) / 5, atol=1e-5
     )
+
+
+def test_what_an_update_would_silently_lose_is_refused(key):
+    def model(y, censored=None, noise=1.0, bounded=False):
+        w = numpyro.sample("w", dist.Uniform(y.min(), y.max()) if bounded else dist.Normal())
+        numpyro.sample("y", dist.Normal(w, noise), obs=y)
+        if censored is not None:
+            numpyro.factor("censored", dist.Normal(w, noise).log_prob(censored))
+
+    for kwargs, again, message in [
+        ({"censored": Y}, {"censored": Y}, "'censored'"),
+        ({"noise": 0.1}, {}, "`noise`"),
+        ({"bounded": True}, {"bounded": True}, "support of site 'w'"),
+    ]:
+        target = bnn.Target.from_model(model, Y, model_kwargs=kwargs)
+        first = bnn.Posterior(target, bnn.Gaussian(np.zeros(1), bnn.linalg.Diagonal(np.ones(1))))
+        with pytest.raises(ValueError, match=message):
+            update(first, key, Y + 1, model_kwargs=again)

@@ -245,3 +245,36 @@ def test_a_diagonal_factor_on_correlated_weights_stays_stable():
 def test_bad_families(families, message):
     with pytest.raises(ValueError, match=message):
         fit(linear, *regression_data(), method=bnn.methods.mean_field(families=families))
+
+
+def test_a_loss_that_is_linear_near_the_start_is_not_taken_for_conjugate():
+    def model(y):
+        numpyro.sample("y", dist.Laplace(numpyro.sample("w", dist.Normal()), 1), obs=y)
+
+    q = fit(model, np.linspace(4, 6, 21), method=bnn.methods.mean_field()).distribution["w"]
+    grid = np.linspace(2, 7, 2000)
+    exact = softmax(-(grid**2) / 2 - np.abs(grid[:, None] - np.linspace(4, 6, 21)).sum(1))
+    np.testing.assert_allclose(q.mean, exact @ grid, atol=0.03)
+    np.testing.assert_allclose(q.variance, exact @ (grid - exact @ grid) ** 2, 0.15)
+
+
+def test_classes_that_read_each_other_inside_a_plate_are_not_summed():
+    def model(y):
+        with numpyro.plate("data", len(y)):
+            z = numpyro.sample("z", dist.Bernoulli(0.5))
+            numpyro.sample("y", dist.Normal(3 * jnp.roll(z, 1), 1), obs=y)
+
+    y = np.array([0.0, 3, 3, 0, 1.5, 2])
+    q = fit(model, y, method=bnn.methods.mean_field()).distribution["z"]
+    np.testing.assert_allclose(q.logits, np.roll(3 * y - 4.5, -1), atol=0.01)
+
+
+def test_a_local_site_needs_all_its_data():
+    def model(y):
+        with numpyro.plate("groups", 6, subsample_size=2, dim=-2) as groups:
+            effect = numpyro.sample("effect", dist.Normal(numpyro.sample("w", dist.Normal())))
+            with numpyro.plate("rows", 4, subsample_size=2, dim=-1) as rows:
+                numpyro.sample("y", dist.Normal(effect), obs=y[groups][:, rows])
+
+    with pytest.raises(ValueError, match="plate 'rows' subsamples"):
+        fit(model, np.zeros((6, 4)), method=bnn.methods.mean_field())

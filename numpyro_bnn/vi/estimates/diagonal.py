@@ -113,11 +113,12 @@ class GaussNewton(Estimator):
             )
         shapes = jax.eval_shape(lambda t: _points(t, t.terms(t.init(jax.random.key(0)))), target)
         for name, points in shapes.items():
-            is_factor = target.structure.by_name[name].kind == "factor"
-            if is_factor and points.size == 1 < target.num_observations:
+            site = target.structure.by_name[name]
+            has_rows = site.kind == "factor" or site.shape[:1] == (target.num_observations,)
+            if has_rows and points.size == 1 < target.num_observations:
                 raise ModelError(
-                    f"Factor {name!r} is one number, but VOGN and OGN square each row's gradient. "
-                    "Give the factor a value for each row, or use `methods.ivon`."
+                    f"The density of site {name!r} is one number, but VOGN and OGN square each "
+                    "row's gradient. Give it a value for each row, or use `methods.ivon`."
                 )
         return family.bind(target)
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from numpyro_bnn.core.dependence import dependents
 from numpyro_bnn.core.noise import subkey, subkeys
 from numpyro_bnn.core.options import check_count, check_positive
 from numpyro_bnn.core.tracing import Relaxed
@@ -40,7 +41,7 @@ class Gradient(Estimator):
 class Relaxation(Estimator):
     """The gradient through relaxed binary weights, tanh((λ + noise) / ``width``), as in BayesBiNN.
 
-    The sites' own priors enter exactly. With ``delta`` the weights are the signs of λ, and their
+    Fixed priors enter exactly. With ``delta`` the weights are the signs of λ, and their
     gradient stands for that of the means: the straight-through estimator.
 
     Args:
@@ -66,13 +67,13 @@ class Relaxation(Estimator):
 
     def __call__(self, family: Any, view: View, q: Any, baseline: Any = None) -> Estimate:
         target, natural = view.target, q["natural"]
+        readers = dependents(target).items()
+        roots = set(natural) - {site for name, sites in readers for site in sites if site != name}
 
         def energy(weights: Position, params: Position, own: bool) -> Any:
             position = {name: Relaxed((1 + w) / 2) for name, w in weights.items()}
             terms = target.terms(params | position, view.batch).items()
-            return -sum(
-                (target.power(n) * t.total() for n, t in terms if (n in natural) == own), 0.0
-            )
+            return -sum((target.power(n) * t.total() for n, t in terms if (n in roots) == own), 0.0)
 
         def one(rng_key: jax.Array) -> Any:
             weights, slopes = {}, {}

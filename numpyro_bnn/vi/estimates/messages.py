@@ -28,7 +28,7 @@ from numpyro_bnn.vi.families.plan import Plan, SitePlan
 from numpyro_bnn.vi.parts import Block, Estimate, Estimator, View
 
 _IMPOSSIBLE = -1e10  # Stands for log 0 in a sum over classes, where it may meet a weight of 0.
-_SAME = 2e-3  # In standard deviations: how far two messages of a conjugate site may differ.
+_SAME = 5e-3  # In standard deviations: how far two messages of a conjugate site may differ.
 
 
 class _Design(NamedTuple):
@@ -67,6 +67,10 @@ class Messages(Estimator):
 
     def bind(self, family: MeanField, target: Target) -> MeanField:
         family = family.bind(target)
+        if any(site.mode == "summed" for site in family.plan.sites) and not _adds_up(
+            family.plan, target
+        ):
+            family = replace(family, plan=_without_sums(family.plan))
         sites = list(family.plan.sites)
         if any(site.mode == "exact" for site in sites):
             gaps = jax.device_get(_dependence_on_own_factor(self, family, target))
@@ -224,19 +228,62 @@ def _dependence_on_own_factor(messages: Messages, family: MeanField, target: Tar
 
     usual, other = factors(0.0, 0.3), factors(0.5, 0.6)
 
-    def update(mask: jax.Array, is_other: jax.Array) -> Any:
-        names = target.layout.names
-        q = {
-            n: optax.tree.where(mask[i] & is_other, other[n], usual[n]) for i, n in enumerate(names)
-        }
-        view = View(target, target.params, batch, subkey(rng_key, is_other), Block(mask, 1.0))
-        directions = messages(family, view, q).gradient
-        return {name: factor.move(directions[name], 1.0) for name, factor in q.items()}
-
     def gap(mask: jax.Array) -> jax.Array:
-        both = jax.lax.map(lambda is_other: update(mask, is_other), jnp.array([False, True]))
-        first, second = (jax.tree.map(lambda x, i=i: x[i], both) for i in range(2))
-        gaps = [jnp.max(jnp.abs(first[s.name].displacement(second[s.name]))) for s in sites]
-        return jnp.sum(jnp.where(mask, jnp.stack(gaps), 0.0))
+        def update(last: Any, turn: jax.Array) -> tuple[Any, Any]:
+            # The third trial is where the second one leads, as a loss may be linear near the start.
+            own = optax.tree.where(turn == 1, other, last)
+            q = {
+                s.name: optax.tree.where(mask[i], own[s.name], usual[s.name])
+                for i, s in enumerate(sites)
+            }
+            view = View(target, target.params, batch, subkey(rng_key, turn), Block(mask, 1.0))
+            directions = messages(family, view, q).gradient
+            moved = {name: factor.move(directions[name], 1.0) for name, factor in q.items()}
+            return moved, moved
+
+        def distance(ends: Any) -> jax.Array:
+            return jnp.max(
+                jnp.abs(
+                    jax.vmap(type(ends).displacement, (None, 0))(
+                        jax.tree.map(lambda x: x[0], ends), ends
+                    )
+                )
+            )
+
+        _, ends = jax.lax.scan(update, usual, jnp.arange(3))
+        return jnp.sum(jnp.where(mask, jnp.stack([distance(ends[s.name]) for s in sites]), 0.0))
 
     return jax.lax.map(gap, jnp.eye(len(sites), dtype=bool))
+
+
+def _without_sums(plan: Plan) -> Plan:
+    sites = (replace(s, mode="flipped") if s.mode == "summed" else s for s in plan.sites)
+    return replace(plan, sites=tuple(sites))
+
+
+@compiled
+def _adds_up(plan: Plan, target: Target) -> jax.Array:
+    """Whether the sum is right at mixed classes, as it is if no row reads another's class."""
+    rng_key, rng = jax.random.key(0), np.random.default_rng(0)
+    point, batch = target.init(rng_key), target.draw_batch(rng_key)
+    point = target.batching.localize(point, batch) if target.batching and batch else point
+    point |= {
+        s.name: point[s.name] + rng.normal(0, 0.3, point[s.name].shape)
+        for s in plan.sites
+        if not s.classes
+    }
+    classes = {s.name: s.classes for s in plan.sites if s.mode == "summed"}
+    view, design = (
+        View(target, target.params, batch, rng_key),
+        _Design({}, {}, {}, {}, jnp.zeros(())),
+    )
+
+    def agrees(mixed: Position) -> jax.Array:
+        probs = {name: jax.nn.one_hot(x, classes[name]) for name, x in mixed.items()}
+        with jax.default_matmul_precision("highest"):
+            summed = _log_joint(plan, view, design, point, probs)
+            direct = _log_joint(_without_sums(plan), view, design, point | mixed, {})
+        return ~jnp.isfinite(direct) | (jnp.abs(summed - direct) <= 1e-5 * jnp.abs(direct) + 1e-4)
+
+    trials = {name: rng.integers(n, size=(8, *point[name].shape)) for name, n in classes.items()}
+    return jax.lax.map(agrees, trials).all()

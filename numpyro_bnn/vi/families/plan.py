@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 
 from numpyro_bnn.core.dependence import dependents
 from numpyro_bnn.core.families import BERNOULLI, unwrap
-from numpyro_bnn.core.sites import Site
+from numpyro_bnn.core.sites import ModelError, Site
 from numpyro_bnn.core.target import Target
 
 _MAX_COORDINATES = 256  # Of those that may interact, for expectations to be exact.
@@ -77,6 +77,7 @@ def make_plan(target: Target, chosen: Mapping[str, type]) -> Plan:
         )
     by_name, readers = target.structure.by_name, dependents(target)
     sites = [by_name[name] for name in target.layout.names]
+    _check_local(target, readers)
     independent = {s.name: _independent(s, [by_name[n] for n in readers[s.name]]) for s in sites}
     coupled = {
         s.name: math.prod(
@@ -102,6 +103,20 @@ def make_plan(target: Target, chosen: Mapping[str, type]) -> Plan:
     blocks = [math.prod(s.block) for s in plans if s.family is dist.MultivariateNormal]
     columns = max(total if is_small else 0, *blocks, 1)
     return Plan(tuple(plans), 2 * 2 ** math.ceil(math.log2(columns)))
+
+
+def _check_local(target: Target, readers: Mapping[str, tuple[str, ...]]) -> None:
+    """A local factor fitted to a subsample of its own data would bias the global ones."""
+    by_name, batching = target.structure.by_name, target.batching
+    for name, _, _ in batching.local if batching else ():
+        others = {p for site in readers[name] for p in by_name[site].plates} - {
+            *by_name[name].plates
+        }
+        if batching and (thinned := [group for group, _, _ in batching.groups if group in others]):
+            raise ModelError(
+                f"Site {name!r} is fitted afresh on each batch, so it needs all its data, but "
+                f"plate {thinned[0]!r} subsamples that. Subsample only the plate around the site."
+            )
 
 
 def _independent(site: Site, readers: list[Site]) -> tuple[bool, ...]:
