@@ -11,6 +11,7 @@ from numpyro_bnn.methods.variational import ivon
 # The cost of a gradient on all the data is taken as latent values times rows.
 _NUTS_COST, _MCLMC_COST = 1e6, 3e7
 _NUTS_SIZE, _SGHMC_SIZE = 200, 20_000
+_VALUES_A_ROW = 20
 _BATCH = 256
 
 
@@ -25,4 +26,5 @@ def choose(target: Target, batch_size: int | None) -> tuple[Method, Target]:
         target = target.try_minibatched(_BATCH if rows > 4 * _BATCH else rows)
     if size == 0:
         return map_estimate(), target
-    return sghmc() if size <= _SGHMC_SIZE else ivon(), target
+    # With far more values than rows, the best diagonal Gaussian stays close to the prior.
+    return ivon() if _SGHMC_SIZE < size <= _VALUES_A_ROW * rows else sghmc(), target
