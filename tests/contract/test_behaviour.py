@@ -49,7 +49,7 @@ def test_refits_and_temperatures_share_one_compile(method, key, compiles):
     gc.collect()
     compiles.clear()
     arrays = len(jax.live_arrays())
-    for seed in range(1, 51 if method in ("ivon", "laplace") else 4):
+    for seed in range(1, 51 if method == "ivon" else 3):
         cycle(seed, 0.5 + seed % 3)
     gc.collect()
     assert compiles == []

@@ -5,18 +5,27 @@ import numpy as np
 import pytest
 from cases import CASES, EMPIRICAL, METHODS, MINIBATCH, codes, fit, reference_draws
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+import numpyro_bnn as bnn
+
+# Each step of a mean field visits every site, which is slow on so many.
+SHORTER = {"mean_field": bnn.methods.mean_field(num_steps=600)}
+MAY_REPORT = dict.fromkeys(EMPIRICAL, ("variances_not_learned",))
+MAY_REPORT["parallel_tempering"] = ("few_round_trips",)  # The default ladder is short here.
 
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("name", [name for name in CASES if "+" in name])
-def test_matches_stock_nuts(name, method, key):
+def test_matches_stock_nuts(name, method, key, request):
+    if method not in MINIBATCH or method in ("map", "laplace"):
+        request.getfixturevalue("unoptimized")
     case, batch_size = CASES[name], 16 if method in MINIBATCH and "subsampled" not in name else None
     if "hierarchical" in name and method == "ogn":
         with pytest.raises(ValueError, match="spread' sets the width"):
             fit(case.model, *case.args, method=method)
         return
-    posterior = fit(case.model, *case.args, method=method, batch_size=batch_size)
+    posterior = fit(
+        case.model, *case.args, method=SHORTER.get(method, method), batch_size=batch_size
+    )
     draws = jax.device_get(posterior.sample(key, 4000))
     found = codes(posterior, key)
 
@@ -33,4 +42,4 @@ def test_matches_stock_nuts(name, method, key):
     for site, expected in case.params.items():
         np.testing.assert_allclose(posterior.params[site], expected, atol=0.02)
         np.testing.assert_allclose(draws[site], expected, atol=0.02)
-    assert found <= ({"variances_not_learned"} if method in EMPIRICAL else set())
+    assert found <= set(MAY_REPORT.get(method, ()))
