@@ -9,11 +9,14 @@ import numpyro_bnn as bnn
 
 # Each step of a mean field visits every site, which is slow on so many.
 SHORTER = {"mean_field": bnn.methods.mean_field(num_steps=600)}
+SLOW = ("sghmc", "gaussian_mixture", "mean_field")
 MAY_REPORT = dict.fromkeys(EMPIRICAL, ("variances_not_learned",))
 MAY_REPORT["parallel_tempering"] = ("few_round_trips",)  # The default ladder is short here.
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method", [pytest.param(m, marks=[pytest.mark.slow] * (m in SLOW)) for m in METHODS]
+)
 @pytest.mark.parametrize("name", [name for name in CASES if "+" in name])
 def test_matches_stock_nuts(name, method, key, request):
     if method not in MINIBATCH or method in ("map", "laplace"):

@@ -69,6 +69,7 @@ def test_networks_learn_a_curve_and_its_noise(net, method, key):
         assert used > 5 * unused
 
 
+@pytest.mark.slow
 def test_ready_made_models_predict_in_the_users_units_and_labels(key, compiles):
     y = 5000 + 300 * Y
     model = bnn.models.regression(X[:200], y[:200], noise="student_t", hidden=(16,))

@@ -235,6 +235,7 @@ def test_binary_weights_against_enumeration(method, atol, key):
     assert bnn.diagnose(posterior, key).ok
 
 
+@pytest.mark.slow
 def test_a_binary_network_learns(key):
     def model(x, y=None):
         logits = bnn.nn.mlp("net", x, [32, 2], prior=bnn.nn.priors.Binary(2.0))
