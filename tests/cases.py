@@ -31,10 +31,16 @@ METHODS = {
     "mean_field": bnn.methods.mean_field(),
     "laplace": bnn.methods.laplace("dense"),
     "laplace_diag": bnn.methods.laplace("diag"),
+    "laplace_kron": bnn.methods.laplace("kron"),
+    "laplace_lowrank": bnn.methods.laplace("lowrank"),
+    "swag": bnn.methods.swag(),
+    "subspace": bnn.methods.subspace("curvature", rank=64),
+    "multi_laplace": bnn.methods.ensemble(bnn.methods.laplace("dense"), num_members=2),
 }
-MEAN_FIELD = ("ivon", "laplace_diag")
-SAMPLERS = ("nuts", "hmc", "sgld", "sghmc", "mclmc", "parallel_tempering")
-FULL_BATCH = ("nuts", "hmc", "mclmc", "parallel_tempering", "laplace_diag")
+MEAN_FIELD = ("ivon", "laplace_diag", "swag")
+LAPLACE = tuple(name for name in METHODS if "laplace" in name)
+SAMPLERS = ("nuts", "hmc", "sgld", "sghmc", "mclmc", "parallel_tempering", "subspace")
+FULL_BATCH = ("nuts", "hmc", "mclmc", "parallel_tempering", "subspace", *LAPLACE[1:])
 MINIBATCH = tuple(name for name in METHODS if name not in FULL_BATCH)
 # Their variances come from squared gradients. `tests/rule` holds those to their own fixed points.
 EMPIRICAL = ("vogn", "ogn")

@@ -61,19 +61,22 @@ PUBLIC = {
     ".diagnostics": """ClassCorrelation Information Problem Report ScaleSweep Sensitivity
         TemperatureSweep accuracy brier choose_scale class_correlation class_dominance coverage crps
         diagnose ece expected_information learn_temperature nll prior_check prior_predict rmse
-        scale_prior scale_sweep scores sensitivity to_arviz""",
+        scale_prior scale_sweep scores sensitivity to_arviz
+        Certificate Curve Spectrum contraction effective_dimension mode_connectivity pac_bayes""",
     ".handlers": "temper",
-    ".linalg": "Dense Diagonal Draws Factorized Gaussian Mixture",
+    ".linalg": "Blocks Dense Diagonal Draws Factorized Gaussian Kronecker LowRank Mixture",
     ".mcmc": "MCLMC ParallelTempering SGHMC SGLD TemperedHMC TemperedNUTS",
     ".methods": """Method bayes_binn gaussian_mixture hmc ivon laplace learning_rule map_estimate
-        mclmc mean_field nuts ogn parallel_tempering sghmc sgld vogn von""",
+        mclmc mean_field nuts ogn parallel_tempering sghmc sgld vogn von
+        ensemble mc_dropout pac_bayes subspace swag""",
     ".models": "classification regression",
     ".nn": """avg_pool conv dense equinox_module flax_module layer_norm lenet max_pool mlp priors
         resnet""",
     ".nn.priors": "ARD Binary Gaussian Hierarchical Laplace PointEstimate StudentT",
     ".optim": "IVONState ivon sample variance",
     ".plots": """class_correlation entropy_map expected_information predictive_bands prior_draws
-        reliability scale_sweep sensitivity temperature_sweep training_trace""",
+        reliability scale_sweep sensitivity temperature_sweep training_trace
+        curve_loss loss_surface spectrum""",
     ".vi": """AutoBayesBiNN AutoGaussianMixture AutoIVON AutoLaplace AutoMeanField AutoOGN AutoRule
         AutoVOGN AutoVON Rule estimates families steps""",
     ".vi.estimates": "GaussNewton Gradient Hessian Messages Probe Relaxation SquaredGradient",

@@ -3,10 +3,19 @@
 import os
 
 import jax
+import jaxlib
 
 
 def _on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def compiler_options() -> dict[str, str]:
+    """Turns off the CPU's library reductions, whose sums are silently wrong in jaxlib 0.10.2."""
+    release = tuple(int(part) for part in jaxlib.__version__.split(".")[:3] if part.isdigit())
+    if _on_cpu() and (0, 10, 2) <= release < (0, 12):
+        return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    return {}
 
 
 def convolve_by_patches() -> bool:

@@ -8,6 +8,9 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from numpyro_bnn.core import backend
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -48,6 +51,13 @@ def eagerly() -> Iterator[None]:
         yield
 
 
+def _is_traced() -> bool:
+    """Whether this runs inside a transformation, where ``jit`` takes no compiler options."""
+    state = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return state != get_opaque_trace_state()
+
+
 class _Programs:
     """The compiled versions of one function."""
 
@@ -61,7 +71,8 @@ class _Programs:
                 return fn(*args, **kwargs)
 
             call.__name__ = fn.__name__
-            return jax.jit(call)
+            options = backend.compiler_options()
+            return jax.jit(call), jax.jit(call, compiler_options=options) if options else None
 
         self._program = program
 
@@ -69,7 +80,9 @@ class _Programs:
         """The jitted function for these arguments, and the one list that it takes."""
         leaves, treedef = jax.tree.flatten((args, kwargs))
         statics = tuple(None if is_numeric(leaf) else Static(leaf) for leaf in leaves)
-        return self._program(treedef, statics), [leaf for leaf in leaves if is_numeric(leaf)]
+        plain, outermost = self._program(treedef, statics)
+        program = plain if outermost is None or _is_traced() else outermost
+        return program, [leaf for leaf in leaves if is_numeric(leaf)]
 
 
 def compiled(fn: Callable[P, R]) -> Callable[P, R]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from numpyro_bnn.core.density import Term
 from numpyro_bnn.core.families import parameters, unwrap
@@ -43,10 +44,28 @@ def prior_scale_sites(target: Target) -> tuple[str, ...]:
     return tuple(name for name in names if _moves(target, partial(widths, name), name))
 
 
-def is_network(target: Target) -> bool:
-    """Whether latent weights multiply the activations of other latent weights, in any framework."""
+def is_network(target: Target, params: bool = False) -> bool:
+    """Whether latent weights multiply the activations of other latent weights, in any framework.
+
+    With ``params``, the ``param`` sites count as weights too.
+    """
     shapes = jax.eval_shape(lambda t: t.init(jax.random.key(0)), target)
+    shapes |= target.params if params else {}
     return has_hidden_layer(jax.make_jaxpr(target.energy)(shapes).jaxpr)
+
+
+def fixed_starts(target: Target, least_ndim: int = 2) -> tuple[str, ...]:
+    """The weight arrays whose starting values no key changes, as those of a Flax module."""
+    plain = replace(target, shuffled=(), carried=None)
+    first, second = (
+        plain.with_initial_params(key).params | plain.init(key)
+        for key in map(jax.random.key, (0, 1))
+    )
+    return tuple(
+        name
+        for name, x in first.items()
+        if getattr(x, "ndim", -1) >= least_ndim and np.array_equal(x, second[name])
+    )
 
 
 def dependents(target: Target) -> dict[str, tuple[str, ...]]:

@@ -32,6 +32,16 @@ def adam_init(position: Position) -> Any:
     return _ADAM.init(position)
 
 
+def finite(gradient: Any) -> Any:
+    """A gradient with no NaN, and whose square float32 holds."""
+    return jax.tree.map(lambda g: jnp.clip(jnp.nan_to_num(g), -1e18, 1e18), gradient)
+
+
+def adam_direction(gradient: Any, moments: Any) -> tuple[Any, Any]:
+    """Adam's step at a rate of 1, uphill, and its new moments."""
+    return _ADAM.update(finite(gradient), moments)
+
+
 def adam_update(
     position: Position,
     gradient: Position,
@@ -41,8 +51,7 @@ def adam_update(
     held: Collection[str] = (),
 ) -> tuple[Position, Any]:
     """One step of Adam, of about ``rate`` times each value's `reach`. ``held`` sites stay."""
-    gradient = jax.tree.map(lambda g: jnp.clip(jnp.nan_to_num(g), -1e18, 1e18), gradient)
-    direction, moments = _ADAM.update(gradient, moments)
+    direction, moments = adam_direction(gradient, moments)
     scales = {name: scales[name] for name in position}
     moved = jax.tree.map(lambda x, d, s: x - rate * reach(x, s) * d, position, direction, scales)
     return moved | {name: position[name] for name in held if name in position}, moments

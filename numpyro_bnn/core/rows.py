@@ -66,6 +66,30 @@ class Batching:
             start = min(start, size - max_rows)
             yield start, {name: np.arange(start, start + max_rows)}  # type: ignore[dict-item]
 
+    def average(self, fn: Callable[[Batch, jax.Array], Any], max_rows: int) -> Any:
+        """The mean of ``fn(batch, rng_key)`` over batches that hold each row once, by size."""
+        (name, size, _), rng_key = self.groups[0], jax.random.key(0)
+        if len(self.groups) > 1 or size <= max_rows or self.local:
+            return fn(None, rng_key)
+        # A remainder has another shape, and so doubles the program.
+        length = next((n for n in range(max_rows, max_rows // 2, -1) if size % n == 0), max_rows)
+
+        def part(start: Any, count: int) -> Any:
+            found = fn({name: start + jnp.arange(count)}, subkey(rng_key, start))
+            return jax.tree.map(lambda x: x * (count / size), found)
+
+        closed, shapes = jax.make_jaxpr(lambda start: part(start, length), return_shape=True)(0)
+
+        def add(i: jax.Array, total: Any) -> Any:
+            found = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, i * length)
+            return jax.tree.map(
+                jnp.add, total, jax.tree.unflatten(jax.tree.structure(shapes), found)
+            )
+
+        count, left = divmod(size, length)
+        total = part(size - left, left) if left else jax.tree.map(jnp.zeros_like, shapes)
+        return jax.lax.fori_loop(0, count, add, total)
+
     def localize(self, by_site: dict[str, Any], batch: dict[str, jax.Array]) -> dict[str, Any]:
         """Takes the batch's rows of each local site's arrays."""
         by_site = dict(by_site)

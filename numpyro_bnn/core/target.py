@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from numpyro_bnn.core.compiled import compiled, eagerly
 from numpyro_bnn.core.data_checks import check_data
 from numpyro_bnn.core.density import LogDensity, Term, terms_of
 from numpyro_bnn.core.layout import Layout
+from numpyro_bnn.core.noise import subkey
 from numpyro_bnn.core.options import check_count
 from numpyro_bnn.core.probe import settle_start
 from numpyro_bnn.core.sites import (
@@ -33,6 +34,7 @@ from numpyro_bnn.core.types import Batch, Model, Position, Temper
 from numpyro_bnn.linalg import Diagonal, Gaussian
 
 _STATIC = {"static": True}
+_NUMBERS_AT_ONCE = 2**20  # Of the data, in one pass of a sum over all the rows.
 
 
 class Carried(NamedTuple):
@@ -59,6 +61,7 @@ class Target:
         likelihood: The names of the likelihood sites.
         params: The unconstrained values of the ``param`` sites.
         carried: What `update` has put in the place of the model's prior, if anything.
+        shuffled: Sites whose starting values are dealt out afresh by each key.
     """
 
     call: Call
@@ -72,6 +75,7 @@ class Target:
     batching: rows.Batching | None = field(metadata=_STATIC)
     columns: tuple[tuple[str, tuple[Any, ...]], ...] = field(metadata=_STATIC)
     carried: Carried | None = None
+    shuffled: tuple[str, ...] = field(default=(), metadata=_STATIC)
 
     @classmethod
     def from_model(
@@ -272,6 +276,15 @@ class Target:
         """
         return self.batching.draw(rng_key, step) if self.batching else None
 
+    def over_rows(self, fn: Callable[[Batch, jax.Array], Any]) -> Any:
+        """What ``fn(batch, rng_key)`` estimates, from all the rows but a part of them at a time."""
+        if self.batching is None:
+            return fn(None, jax.random.key(0))
+        width = sum(x.size for x in self.call.data.values()) / self.batching.groups[0][1]
+        is_image = any(x.ndim > 2 for x in self.call.data.values())  # Convolutions swell these.
+        count = _NUMBERS_AT_ONCE / max(width, 64) / (8 if is_image else 1)
+        return self.batching.average(fn, max(int(count), 32))
+
     def terms(
         self, position: Position, batch: Batch = None, rng_key: jax.Array | None = None
     ) -> dict[str, Term]:
@@ -361,6 +374,9 @@ def _start(target: Target, rng_key: jax.Array) -> tuple[Position, Position]:
     for name in target.structure.names("latent", "param"):
         site = trace[name]
         value = bijector(site).inv(site["value"])
+        if name in target.shuffled:
+            key = subkey(rng_key, target.shuffled.index(name))
+            value = jax.random.permutation(key, value.ravel()).reshape(value.shape)
         values[name] = value = jax.tree.map(lambda x: jnp.asarray(x, dtype), value)
         width = jnp.min(prior_scale(site["fn"])) if site["type"] == "sample" else jnp.inf
         scales[name] = jax.tree.map(

@@ -7,7 +7,7 @@ import jax
 
 Model: TypeAlias = Callable[..., Any]
 Temper: TypeAlias = Literal["likelihood", "posterior"]
-Kind: TypeAlias = Literal["mcmc", "variational", "laplace", "point", "other"]
+Kind: TypeAlias = Literal["mcmc", "variational", "laplace", "point", "swag", "ensemble", "other"]
 
 #: Unconstrained values by site name.
 Position: TypeAlias = dict[str, Any]

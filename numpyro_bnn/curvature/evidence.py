@@ -8,6 +8,7 @@ With w the inner sites, H their curvature and s the scales, this minimises the L
 neglecting how H changes with the minimising w.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,9 +21,10 @@ from numpyro_bnn.core.types import Position
 from numpyro_bnn.curvature.local import Local
 from numpyro_bnn.curvature.matrices import with_rows
 from numpyro_bnn.curvature.mode import Search, flatten, unflatten
-from numpyro_bnn.curvature.precision import Precision, StructureName, positive_root, precision_at
+from numpyro_bnn.curvature.precision import Precision, positive_root
+from numpyro_bnn.curvature.structured import Form, Structured
 
-_DENSE_UP_TO = 2000  # Inner values. Above it H is taken as diagonal, which favours narrow priors.
+_DENSE_UP_TO = 2000  # Inner values.
 _EXACT_UP_TO = 96  # Scales. Above it only the diagonal of F's Hessian is estimated.
 _MAX_ROUNDS = 40
 _SETTLED = 0.1
@@ -54,7 +56,8 @@ def _sensitivity(local: Local, scales: Position, probes: Any, direction: Positio
             moved = replace(local, point=local.point | scales)
             products = jax.lax.map(jax.checkpoint(moved.product), probes)
             half_trace = 0.5 * jnp.vdot(probes, products)  # Has the gradient of log det H / 2.
-            return local.target.energy(moved.at(vector)) + half_trace, products
+            energy = local.target.over_rows(lambda b, _: local.target.energy(moved.at(vector), b))
+            return energy + half_trace, products
 
         (of_scales, of_inner), products = jax.grad(objective, (0, 1), has_aux=True)(
             scales, local.vector
@@ -72,7 +75,7 @@ class _Expansion:
 
     local: Local
     scales: Position
-    precision: Precision
+    precision: Precision | Structured
 
     @property
     def signs(self) -> np.ndarray:
@@ -100,29 +103,41 @@ class _Expansion:
         _, second, coupling, products = map(
             np.stack, zip(*map(self.along, directions), strict=True)
         )
-        if self.precision.root.ndim == 1:
+        if not self.precision.is_dense:
             return second, coupling, np.sum(products * self.signs, axis=1) / np.sqrt(2)
         changes = products.reshape(len(directions), -1) / np.sqrt(2)
         return second, coupling, np.hstack([self.precision.whiten(coupling), changes])
 
 
 def maximize_evidence(
-    search: Search, rng_key: jax.Array, point: Position, names: tuple[str, ...]
+    search: Search,
+    rng_key: jax.Array,
+    point: Position,
+    names: tuple[str, ...],
+    large: Form | None = None,
+    fixed: tuple[str, ...] = (),
 ) -> Marginal:
-    """Minimises F over the named sites, from a point near a mode of the others."""
-    layout = search.target.layout.select(set(point) - set(names))
-    structure: StructureName = "dense" if layout.size <= _DENSE_UP_TO else "diag"
+    """Minimises F over the named sites, from a point near a mode of the others.
+
+    Args:
+        large: The form of H if it is too large to be dense. By default it is then diagonal, which
+            favours narrow priors.
+        fixed: Sites that neither move nor are integrated out.
+    """
+    held = names + fixed
+    layout = search.target.layout.select(set(point) - set(held))
+    form = Form("dense") if layout.size <= _DENSE_UP_TO else large or Form("diag")
     by_row = with_rows(search.target)
-    brief = replace(search, num_steps=max(search.num_steps // 10, 1), learning_rate=0.01)
+    brief = replace(search, num_steps=math.ceil(search.num_steps / 10), learning_rate=0.01)
 
     def expand(point: Position, step: Any, turn: int) -> _Expansion:
         scales = {name: point[name] for name in names}
         point = point | unflatten(flatten(scales) + step, scales)
         if not search.sees_all_rows:
-            point = brief.descend(jax.random.fold_in(rng_key, turn), point, names)[0]
-        point = search.polish(point, names, brief.num_steps // 2)
+            point = brief.descend(jax.random.fold_in(rng_key, turn), point, held)[0]
+        point = search.polish(point, held, brief.num_steps // 2)
         local = Local(by_row, point, layout)
-        return _Expansion(local, {n: point[n] for n in names}, precision_at(local, structure))
+        return _Expansion(local, {n: point[n] for n in names}, form(local))
 
     # Steps follow the gradient's sign alone: its size runs from 1 to the number of rows.
     expansion = expand(point, 0.0, 0)
@@ -161,7 +176,7 @@ def _hessian(expansion: _Expansion) -> tuple[Precision, np.ndarray | None]:
     if size <= _EXACT_UP_TO:
         second, coupling, lacking = expansion.projected_hessian(np.eye(size))
         hessian = (second + second.T) / 2 - lacking @ lacking.T
-        is_dense = expansion.precision.root.ndim == 2
+        is_dense = expansion.precision.is_dense
         return Precision(positive_root(hessian, floor)[0]), coupling if is_dense else None
     # For many scales, the curvature at fixed w, less the same share for all of them.
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (16, size))

@@ -125,7 +125,9 @@ def _scores(base: Any, reference: Term, shape: Shape, rng_key: jax.Array, count:
 def whitened(
     term: Term, reference: Term, moves: bool, rng_key: jax.Array, num_draws: int
 ) -> jax.Array:
-    """A flat vector whose Jacobian J gives an observed site's Gauss-Newton matrix as J'J.
+    """An array whose Jacobian J gives an observed site's Gauss-Newton matrix as J'J.
+
+    The site's batch axes follow its first.
 
     Args:
         term: The site.
@@ -158,7 +160,7 @@ def whitened(
     weight = jnp.asarray(reference.weight)
     rows *= jnp.sqrt(weight.reshape(weight.shape + (1,) * (term.fn.event_dim - base.event_dim)))
     mask = mask_of(reference.fn)
-    return jnp.ravel(rows if mask is None else jnp.where(mask, rows, 0.0))
+    return rows if mask is None else jnp.where(mask, rows, 0.0)
 
 
 def _has_scalar_outputs(base: Any) -> bool:

@@ -8,8 +8,8 @@ import numpy as np
 import scipy.linalg
 
 from numpyro_bnn.core.approximation import Approximation
-from numpyro_bnn.core.dependence import prior_scale_sites
-from numpyro_bnn.core.options import check_choice
+from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.dependence import dependents, prior_scale_sites
 from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
@@ -17,23 +17,9 @@ from numpyro_bnn.curvature import matrices
 from numpyro_bnn.curvature.evidence import Marginal, maximize_evidence
 from numpyro_bnn.curvature.local import Local
 from numpyro_bnn.curvature.mode import Search, flatten
-from numpyro_bnn.curvature.precision import Precision, StructureName, precision_at
-from numpyro_bnn.linalg import Dense, Diagonal, Gaussian
-
-_DENSE_BY_DEFAULT = 5000
-
-
-def check_structure(structure: str | None) -> None:
-    """Checks the option of that name."""
-    check_choice("structure", structure, ("dense", "diag", None))
-
-
-def choose_structure(target: Target, structure: StructureName | None) -> StructureName:
-    """The structure asked for, if it fits in memory, or by default one that suits the size."""
-    size = target.layout.size
-    if structure == "dense":
-        matrices.check_dense_fits(size)
-    return structure or ("dense" if size <= _DENSE_BY_DEFAULT else "diag")
+from numpyro_bnn.curvature.precision import Precision
+from numpyro_bnn.curvature.structured import Form, Structured
+from numpyro_bnn.linalg import Blocks, Gaussian, Kronecker
 
 
 def map_estimate(
@@ -48,34 +34,64 @@ def map_estimate(
 
 
 def laplace(
-    search: Search, rng_key: jax.Array, point: Position, structure: StructureName
+    search: Search,
+    rng_key: jax.Array,
+    point: Position,
+    form: Form,
+    chosen: tuple[str, ...] | None = None,
 ) -> Approximation:
-    """The Gauss-Newton Laplace approximation around the mode near ``point``."""
+    """The Gauss-Newton Laplace approximation around the mode near ``point``.
+
+    If some sites are ``chosen``, it is over those and the scales that bear on them.
+    """
     by_row = matrices.with_rows(search.target)
-    names = _evidence_sites(search.target)
-    details: dict[str, Any] = {"evidence_sites": names}
+    names, fixed = split_sites(search.target, chosen)
+    details: dict[str, Any] = {"evidence_sites": names, "structure": form.structure}
     marginal = None
     if names:
-        marginal = maximize_evidence(search, rng_key, point, names)
+        if fixed:
+            point = search.polish(point, prior_scale_sites(search.target), search.num_steps // 4)
+        large = {"kron": form, "lowrank": Form("kron")}.get(form.structure)
+        marginal = maximize_evidence(search, rng_key, point, names, large, fixed)
         point, details["evidence_offset"] = marginal.point, marginal.offset
-    point = search.polish(point, names, search.num_steps // 4)
-    local = Local(by_row, point, by_row.layout.select(set(point) - set(names)))
-    local, precision, energy, decrement = _newton(search, local, structure)
+    held = names + fixed if names else tuple(n for n in fixed if n in prior_scale_sites(by_row))
+    point = search.polish(point, held, search.num_steps // 4)
+    local = Local(by_row, point, by_row.layout.select(set(point) - set(names + fixed)))
+    local, precision, energy, decrement = _newton(search, local, form)
     details["mode_offset"] = float(np.sqrt(decrement / max(precision.effective_size, 1)))
     details["repaired"] = precision.repaired
+    details |= precision.details if isinstance(precision, Structured) else {}
 
     target = search.target.with_params(local.point)
-    root = precision.root if marginal is None else _joint_root(local, precision, marginal, names)
-    mean = target.layout.ravel(local.point)
-    held = (
-        Dense(root.astype(mean.dtype)) if root.ndim == 2 else Diagonal((root**2).astype(mean.dtype))
-    )
-    log_det = 2 * np.sum(np.log(np.diag(root) if root.ndim == 2 else root))
-    log_evidence = float(-energy + 0.5 * (len(root) * np.log(2 * np.pi) - log_det))
-    gaussian = jax.device_put(Gaussian(mean, held))
+    structure, log_det = _joint(local, precision, marginal, names)
+    if fixed:  # They are constants, whose prior is no part of the evidence.
+        energy += float(_log_prior(target, local.point, fixed))
+    size = target.layout.size - target.layout.select(fixed).size
+    log_evidence = float(-energy + 0.5 * (size * np.log(2 * np.pi) - log_det))
+    gaussian = jax.device_put(Gaussian(target.layout.ravel(local.point), structure))
     return Approximation(
-        target, gaussian, f"laplace ({structure})", "laplace", details, log_evidence
+        target, gaussian, f"laplace ({form.structure})", "laplace", details, log_evidence
     )
+
+
+@compiled
+def _log_prior(target: Target, point: Position, names: tuple[str, ...]) -> Any:
+    terms = target.terms(point)
+    return sum(target.power(n) * terms[n].total() + terms[n].log_jacobian() for n in names)
+
+
+def split_sites(
+    target: Target, chosen: tuple[str, ...] | None
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The sites that the evidence sets, and the latent sites that stay at their mode."""
+    names = _evidence_sites(target)
+    if chosen is None:
+        return names, ()
+    if not set(chosen) - set(names):
+        raise ValueError(f"`sites` names only the scales {list(chosen)}. Name some weights too.")
+    varied, below = {*chosen, *target.structure.names("observed", "factor")}, dependents(target)
+    names = tuple(name for name in names if name not in below or varied & set(below[name]))
+    return names, tuple(name for name in target.layout.names if name not in names + chosen)
 
 
 def _evidence_sites(target: Target) -> tuple[str, ...]:
@@ -87,8 +103,8 @@ def _evidence_sites(target: Target) -> tuple[str, ...]:
 
 
 def _newton(
-    search: Search, local: Local, structure: StructureName
-) -> tuple[Local, Precision, float, float]:
+    search: Search, local: Local, form: Form
+) -> tuple[Local, Precision | Structured, float, float]:
     """Takes Newton steps while they help, which lands a quadratic energy on its exact minimum.
 
     Returns the place, and its precision, energy and Newton decrement.
@@ -107,7 +123,7 @@ def _newton(
     is_small = local.layout.size <= 256
     turns = min(20 if is_small else 1, search.num_steps // 100)
     for turn in range(turns + 1):
-        precision = precision_at(local, structure)
+        precision = form(local)
         decrement = float(np.sum(precision.whiten(gradient) ** 2))
         if turn == turns or decrement < 1e-8:
             break
@@ -125,29 +141,55 @@ def _newton(
     return local, precision, energy, decrement
 
 
-def _joint_root(
-    local: Local, inner: Precision, marginal: Marginal, names: tuple[str, ...]
-) -> np.ndarray:
-    """The root of the precision of all the latent sites, in the target's order.
+def _joint(
+    local: Local, inner: Precision | Structured, marginal: Marginal | None, names: tuple[str, ...]
+) -> tuple[Any, float]:
+    """The structure over all the latent sites, and the log determinant of its precision.
 
     The scales have the marginal's Gaussian. Given them, the inner sites have their own, whose mean
     follows the scales to first order if the coupling is known.
     """
     layout = local.target.layout
-    sizes = {name: len(flatten(local.point[name])) for name in sorted(names)}
-    latent = np.concatenate([np.full(size, name in layout.names) for name, size in sizes.items()])
-    places = [layout.indices([name]) for name in sizes]
-    order = np.argsort(np.concatenate([layout.indices(local.layout.names), *places]))
-    if not latent.any():
-        return inner.root
-    if marginal.root.ndim == 1:
-        outer = marginal.root[latent]
+    scales = tuple(name for name in sorted(names) if name in layout.names)
+    outer = coupling = None
+    if marginal is not None and scales:
+        sizes = {name: len(flatten(local.point[name])) for name in sorted(names)}
+        latent = np.concatenate([np.full(size, name in scales) for name, size in sizes.items()])
+        root = marginal.root
+        outer = Precision(
+            root[latent]
+            if root.ndim == 1
+            else np.linalg.cholesky((root @ root.T)[np.ix_(latent, latent)])
+        )
+        coupling = None if marginal.coupling is None else marginal.coupling[latent]
+    if isinstance(inner, Structured):
+        parts, sites = inner.blocks.parts, inner.blocks.sites
+        if outer is not None:
+            parts, sites = (*parts, outer.structure), (*sites, scales)
+        held: Any = Blocks(parts, sites, layout)
+        log_det = inner.log_det + (outer.log_det if outer else 0)
     else:
-        outer = np.linalg.cholesky((marginal.root @ marginal.root.T)[np.ix_(latent, latent)])
-    if inner.root.ndim == 1:
-        own = outer if outer.ndim == 1 else 1 / np.linalg.norm(np.linalg.inv(outer), axis=0)
-        return np.concatenate([inner.root, own])[order]
-    root = scipy.linalg.block_diag(inner.root, np.diag(outer) if outer.ndim == 1 else outer)
-    if marginal.coupling is not None:
-        root[len(inner.root) :, : len(inner.root)] = inner.whiten(marginal.coupling[latent])
-    return scipy.linalg.cholesky(root[order] @ root[order].T, lower=True, check_finite=False)
+        if outer is not None:
+            places = [layout.indices(local.layout.names), *(layout.indices([n]) for n in scales)]
+            inner = _merged(inner, outer, coupling, np.argsort(np.concatenate(places)))
+        varied = layout.select(local.layout.names + scales).names
+        held, log_det = Blocks((inner.structure,), (varied,), layout), inner.log_det
+    is_plain = held.sites == (layout.names,) and not isinstance(held.parts[0], Kronecker)
+    return held.parts[0] if is_plain else held, log_det
+
+
+def _merged(
+    inner: Precision, outer: Precision, coupling: np.ndarray | None, order: np.ndarray
+) -> Precision:
+    """One precision of the inner sites and then the scales, with its values put in ``order``."""
+    if not inner.is_dense:
+        own = outer.root
+        own = 1 / np.linalg.norm(np.linalg.inv(own), axis=0) if outer.is_dense else own
+        return Precision(np.concatenate([inner.root, own])[order])
+    size = len(inner.root)
+    root = scipy.linalg.block_diag(
+        inner.root, outer.root if outer.is_dense else np.diag(outer.root)
+    )
+    if coupling is not None:
+        root[size:, :size] = inner.whiten(coupling)
+    return Precision(scipy.linalg.cholesky(root[order] @ root[order].T, True, check_finite=False))

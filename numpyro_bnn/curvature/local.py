@@ -44,9 +44,13 @@ class Local:
 
     def residuals(self, vector: jax.Array, batch: Batch, rng_key: jax.Array) -> jax.Array:
         """The function whose Jacobian at the point is J."""
-        target = self.target
-        terms, reference = target.terms(self.at(vector), batch), target.terms(self.point, batch)
-        parts = [jnp.zeros(0)]
+        parts = self.site_residuals(self.at(vector), batch, rng_key)
+        return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, parts)])
+
+    def site_residuals(self, position: Position, batch: Batch, rng_key: jax.Array) -> list[Any]:
+        """Each site's part of `residuals`."""
+        target, parts = self.target, []
+        terms, reference = target.terms(position, batch), target.terms(self.point, batch)
         for i, (name, moves) in enumerate(self._gauss_newton_sites().items()):
             # Each draw of each element adds one row to J, which needs many more rows than columns.
             shape = target.structure.by_name[name].shape
@@ -55,7 +59,7 @@ class Local:
             key = jax.random.fold_in(rng_key, i)
             rows = fisher.whitened(terms[name], reference[name], moves, key, count)
             parts.append(jnp.sqrt(target.power(name)) * rows)
-        return jnp.concatenate(parts)
+        return parts
 
     def _gauss_newton_sites(self) -> dict[str, bool]:
         """The sites that J covers, each with whether its observed value moves."""
@@ -90,12 +94,15 @@ class Local:
         """The rest of the curvature times a vector."""
         return jax.jvp(jax.grad(self._rest), (self.vector,), (direction,))[1]
 
-    def product(self, direction: jax.Array) -> Any:
+    def observed_product(self, direction: jax.Array) -> jax.Array:
+        """J'J times a vector."""
+
+        def on_batch(batch: Batch, rng_key: jax.Array) -> jax.Array:
+            _, jacobian = jax.linearize(lambda x: self.residuals(x, batch, rng_key), self.vector)
+            return jax.linear_transpose(jacobian, direction)(jacobian(direction))[0]
+
+        return self.target.over_rows(on_batch)
+
+    def product(self, direction: jax.Array) -> jax.Array:
         """The whole curvature times a vector."""
-
-        def residuals(vector: jax.Array) -> jax.Array:
-            return self.residuals(vector, None, jax.random.key(0))
-
-        _, jacobian = jax.linearize(residuals, self.vector)
-        (observed,) = jax.linear_transpose(jacobian, direction)(jacobian(direction))
-        return observed + self.rest_product(direction)
+        return self.observed_product(direction) + self.rest_product(direction)

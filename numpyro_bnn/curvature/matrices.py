@@ -108,7 +108,7 @@ def _rest_rows(local: Local, indices: np.ndarray) -> Iterator[tuple[np.ndarray, 
 def check_dense_fits(size: int) -> None:
     """Refuses a dense curvature that memory cannot hold."""
     check_memory(
-        4 * 8.0 * size**2, f"A dense curvature of {size:,} values", 'Use `structure="diag"`.'
+        4 * 8.0 * size**2, f"A dense curvature of {size:,} values", 'Use `structure="kron"`.'
     )
 
 
@@ -149,6 +149,8 @@ def diagonal(local: Local) -> tuple[np.ndarray, np.ndarray]:
 def rest_diagonal(local: Local) -> np.ndarray:
     """Its diagonal: exact, but within a large site whose prior couples its elements."""
     layout, result = local.layout, np.zeros(local.layout.size)
+    if (independent := _independent_diagonal(local)) is not None:
+        return independent
     sizes = {name: part.stop - part.start for name, part in layout.slices.items()}
     large = [name for name, size in sizes.items() if size > 64 and layout.size > 2048]
     for part, rows in _rest_rows(local, layout.indices(set(sizes) - set(large))):
@@ -159,3 +161,19 @@ def rest_diagonal(local: Local) -> np.ndarray:
         signs[:, site] = rng.choice([-1, 1], (8, sizes[name]))
         result[site] = np.mean(signs * np.asarray(_rest_products(local, signs)), axis=0)[site]
     return result
+
+
+def _independent_diagonal(local: Local, ignored: Any = ()) -> np.ndarray | None:
+    """The diagonal of the rest, if it is all there is among the values that are not ``ignored``."""
+    size, dtype = local.layout.size, jnp.result_type(float)
+    probes = np.random.default_rng(0).uniform(0.5, 1.5, (2, size)).astype(dtype)
+    probes[1, 1::2] *= -1
+    kept = np.ones(size, bool)
+    kept[np.asarray(ignored, int)] = False
+    first, second = np.asarray(_rest_products(local, probes * kept), float) / probes
+    return first if np.allclose(first[kept], second[kept], 1e-4, 0, equal_nan=True) else None
+
+
+def is_coupled(local: Local, ignored: Any = ()) -> bool:
+    """Whether the rest of the curvature ties values together, apart from those at ``ignored``."""
+    return _independent_diagonal(local, ignored) is None

@@ -12,7 +12,7 @@ from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.descent import LEARNING_RATE, Descent, adam_init, descent_step
 from numpyro_bnn.core.loop import iterate
 from numpyro_bnn.core.target import Target
-from numpyro_bnn.core.types import Position
+from numpyro_bnn.core.types import Batch, Position
 
 _AFFORDABLE = 1e8  # Rows times values, up to which minibatches give way to all the data.
 
@@ -41,8 +41,11 @@ def unflatten(vector: np.ndarray, like: Any) -> Any:
 
 @compiled
 def _energy_and_gradient(target: Target, point: Position, jacobian: bool) -> tuple[Any, Position]:
+    def on_batch(batch: Batch, _: jax.Array) -> Any:
+        return jax.value_and_grad(target.energy)(point, batch, jacobian=jacobian)
+
     with jax.default_matmul_precision("highest"):
-        return jax.value_and_grad(lambda p: target.energy(p, jacobian=jacobian))(point)
+        return target.over_rows(on_batch)
 
 
 class _Trial(NamedTuple):
@@ -78,14 +81,22 @@ class Search:
         energy, gradient = jax.device_get(_energy_and_gradient(self.target, point, self.jacobian))
         return float(energy), gradient
 
+    def descent(self, rng_key: jax.Array, held: Collection[str]) -> Descent:
+        """What each of Adam's steps needs."""
+        scales, rates = (
+            self.target.step_scales(),
+            (float(self.num_steps), float(self.learning_rate)),
+        )
+        return Descent(self.target, tuple(held), scales, rng_key, *rates, self.jacobian)
+
     def descend(
         self, rng_key: jax.Array, point: Position, held: Collection[str], bar: Any = None
     ) -> tuple[Position, np.ndarray]:
         """Runs Adam on the sites that are not held. Returns the point and the energies."""
-        scales, count = self.target.step_scales(), self.num_steps
-        rates = float(count), float(self.learning_rate)
-        descent = Descent(self.target, tuple(held), scales, rng_key, *rates, self.jacobian)
-        (point, _), history = iterate(descent_step, descent, (point, adam_init(point)), count, bar)
+        if not self.num_steps:
+            return point, np.zeros(0)
+        descent, state = self.descent(rng_key, held), (point, adam_init(point))
+        (point, _), history = iterate(descent_step, descent, state, self.num_steps, bar)
         return point, history
 
     def polish(self, point: Position, held: Collection[str], max_steps: int) -> Position:

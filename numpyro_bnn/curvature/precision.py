@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
 from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.curvature import matrices
 from numpyro_bnn.curvature.local import Local
-
-StructureName = Literal["dense", "diag"]
+from numpyro_bnn.linalg import Dense, Diagonal
 
 # A direction with no curvature gets a standard deviation of this many of its site's step scales.
 _FLAT_WIDTH = 100.0
@@ -30,9 +30,27 @@ class Precision:
     effective_size: float = 0.0
     repaired: bool = False
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether it holds every correlation."""
+        return self.root.ndim == 2
+
+    @property
+    def log_det(self) -> float:
+        """That of the precision."""
+        return 2 * float(np.sum(np.log(np.diag(self.root) if self.is_dense else self.root)))
+
+    @property
+    def structure(self) -> Dense | Diagonal:
+        """The same, for a `Gaussian`."""
+        dtype = jnp.result_type(float)
+        if self.is_dense:
+            return Dense(self.root.astype(dtype))
+        return Diagonal((self.root**2).astype(dtype))
+
     def whiten(self, gradients: np.ndarray) -> np.ndarray:
         """inv(L) times each vector on the last axis."""
-        if self.root.ndim == 1:
+        if not self.is_dense:
             return gradients / self.root
         return scipy.linalg.solve_triangular(
             self.root, gradients.T, lower=True, check_finite=False
@@ -40,24 +58,22 @@ class Precision:
 
     def color(self, noise: np.ndarray) -> np.ndarray:
         """inv(L') times each vector on the last axis."""
-        if self.root.ndim == 1:
+        if not self.is_dense:
             return noise / self.root
         return scipy.linalg.solve_triangular(
             self.root, noise.T, lower=True, trans="T", check_finite=False
         ).T
 
 
-def precision_at(local: Local, structure: StructureName) -> Precision:
+def precision_at(local: Local, structure: Literal["dense", "diag"]) -> Precision:
     """The precision of the Laplace approximation at a point."""
     observed, rest = (matrices.dense if structure == "dense" else matrices.diagonal)(local)
     finite = np.isfinite(observed + rest)
     if not finite.all():
-        name = next(n for n, part in local.layout.slices.items() if not finite[part].all())
-        raise ModelError(
-            f"The curvature of site {name!r} is not finite at the mode found. Standardise the "
-            "inputs, or use a sampler if the mode lies on the edge of the site's support."
+        raise not_finite_error(
+            next(n for n, part in local.layout.slices.items() if not finite[part].all())
         )
-    floor = _floor(local)
+    floor = flat_floor(local)
     if structure == "diag":
         total = observed + np.maximum(rest, 0)
         total = np.where(observed + rest > 0, observed + rest, np.where(total > 0, total, floor))
@@ -90,7 +106,16 @@ def positive_root(matrix: np.ndarray, floor: np.ndarray) -> tuple[np.ndarray, bo
         return scipy.linalg.cholesky(mended + np.diag(floor), lower=True), True
 
 
-def _floor(local: Local) -> np.ndarray:
+def not_finite_error(name: str) -> ModelError:
+    """The refusal of a site whose curvature is NaN or infinite."""
+    return ModelError(
+        f"The curvature of site {name!r} is not finite at the mode found. Standardise the "
+        "inputs, or use a sampler if the mode lies on the edge of the site's support."
+    )
+
+
+def flat_floor(local: Local) -> np.ndarray:
+    """The precision of each value that has no curvature."""
     scales = local.target.step_scales()
     floor = np.empty(local.layout.size)
     for name, part in local.layout.slices.items():

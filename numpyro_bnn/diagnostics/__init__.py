@@ -1,7 +1,9 @@
 """Judging a prior and a fit."""
 
+from numpyro_bnn.diagnostics.certificate import Certificate, pac_bayes
 from numpyro_bnn.diagnostics.correlation import ClassCorrelation, class_correlation
 from numpyro_bnn.diagnostics.diagnosis import diagnose
+from numpyro_bnn.diagnostics.dimension import Spectrum, contraction, effective_dimension
 from numpyro_bnn.diagnostics.export import to_arviz
 from numpyro_bnn.diagnostics.information import (
     Information,
@@ -16,27 +18,35 @@ from numpyro_bnn.diagnostics.report import Problem, Report
 from numpyro_bnn.diagnostics.scaling import scale_prior
 from numpyro_bnn.diagnostics.sweep import ScaleSweep, choose_scale, scale_sweep
 from numpyro_bnn.diagnostics.temperature import TemperatureSweep, learn_temperature
+from numpyro_bnn.posterior.curve import Curve, mode_connectivity
 
 __all__ = [
+    "Certificate",
     "ClassCorrelation",
+    "Curve",
     "Information",
     "Problem",
     "Report",
     "ScaleSweep",
     "Sensitivity",
+    "Spectrum",
     "TemperatureSweep",
     "accuracy",
     "brier",
     "choose_scale",
     "class_correlation",
     "class_dominance",
+    "contraction",
     "coverage",
     "crps",
     "diagnose",
     "ece",
+    "effective_dimension",
     "expected_information",
     "learn_temperature",
+    "mode_connectivity",
     "nll",
+    "pac_bayes",
     "prior_check",
     "prior_predict",
     "rmse",

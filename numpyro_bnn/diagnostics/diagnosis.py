@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from numpyro_bnn.core.options import as_key
+from numpyro_bnn.diagnostics.averages import check_ensemble, check_swag
 from numpyro_bnn.diagnostics.chains import check_chains
 from numpyro_bnn.diagnostics.findings import Findings
 from numpyro_bnn.diagnostics.modes import check_laplace, check_point
@@ -17,6 +18,7 @@ _CHECKS = {
     "variational": check_variational,
     "laplace": check_laplace,
     "point": check_point,
+    "swag": check_swag,
 }
 
 
@@ -37,6 +39,9 @@ def diagnose(posterior: Posterior, rng_key: jax.Array) -> Report:
             "The posterior holds NaN.",
             "Take smaller steps, and standardise the inputs.",
         )
+    elif posterior.kind == "ensemble":
+        check_ensemble(posterior, rng_key, findings, diagnose)
+        return findings.report(repr(posterior))
     elif "merged" in posterior.details or (posterior.kind == "point" and _has_classes(posterior)):
         findings.flag(
             "unchecked",
@@ -51,6 +56,8 @@ def diagnose(posterior: Posterior, rng_key: jax.Array) -> Report:
             f"There is no check of convergence for {posterior.method}.",
             "Compare it with a sampler, or give the posterior a `kind`.",
         )
+    if (rank := posterior.details.get("subspace_rank", held.size)) < held.size:
+        findings.notes.append(f"The draws vary in only {rank} of the {held.size:,} directions.")
     if posterior.target.carried is not None:
         findings.notes.append("The prior is an earlier posterior, whose errors this cannot see.")
     if posterior.target.params and posterior.kind != "point":

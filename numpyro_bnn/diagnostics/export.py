@@ -15,13 +15,15 @@ from numpyro_bnn.core.target import Target
 from numpyro_bnn.diagnostics.pointwise import Pointwise
 from numpyro_bnn.posterior import Draws, Posterior, mixture
 from numpyro_bnn.posterior.forward import Forward, on_training_data
-from numpyro_bnn.posterior.posterior import linearization_center, refreshed
+from numpyro_bnn.posterior.posterior import refreshed
+from numpyro_bnn.posterior.shares import linearization_center, shares
 
 Dims = Sequence[str | None]
 Variables = dict[str, tuple[np.ndarray, Dims]]
 
 _STAT_NAMES = {"accept_prob": "acceptance_rate", "num_steps": "n_steps"}
 _PRIOR_DRAWS = 500
+_POINT_DRAWS = 100
 
 
 def to_arviz(posterior: Posterior, rng_key: jax.Array, *, num_samples: int | None = None) -> Any:
@@ -41,11 +43,9 @@ def to_arviz(posterior: Posterior, rng_key: jax.Array, *, num_samples: int | Non
     """
     check_count("num_samples", num_samples, optional=True)
     posterior = refreshed(posterior)
-    draw_key, forward_key, predictive_key, prior_key = jax.random.split(as_key(rng_key), 4)
     target, structure = posterior.target, posterior.target.structure
-    vectors, stats = _draws(posterior, draw_key, num_samples)
-    leading, pooled = vectors.shape[:2], vectors.reshape(np.prod(vectors.shape[:2]), -1)
-    parameters, observed = structure.names("latent", "deterministic"), structure.names("observed")
+    draw_key, prior_key = jax.random.split(as_key(rng_key))
+    observed, is_ensemble = structure.names("observed"), posterior.kind == "ensemble"
 
     def labelled(values: Mapping[str, Any], leading: tuple[int, ...]) -> Variables:
         return {
@@ -53,18 +53,20 @@ def to_arviz(posterior: Posterior, rng_key: jax.Array, *, num_samples: int | Non
             for name, x in jax.device_get(values).items()
         }
 
-    forward = on_training_data(target, linearization_center(posterior))
-    points = Pointwise(target, forward, pooled, forward_key)
-    predictive = _predictive(target, forward, pooled, predictive_key)
-    groups: dict[str, Variables] = {
-        "posterior": labelled(
-            on_training_data(target).values(pooled, forward_key, parameters), leading
-        ),
-        "log_likelihood": labelled(points.log_likelihood, leading),
-        "posterior_predictive": labelled(predictive, leading),
-        "sample_stats": {name: (x, ()) for name, x in stats.items()},
-    }
-    count = min(len(pooled), _PRIOR_DRAWS)
+    parts: list[Any] = []
+    are_chains = (posterior.members[0] if is_ensemble else posterior).kind == "mcmc"
+    for member, key, count in shares(posterior, draw_key, num_samples):
+        if is_ensemble and member.kind == "point" and num_samples is None:
+            count = -(-_POINT_DRAWS // len(posterior.members))
+        is_counted = num_samples is not None or (is_ensemble and not are_chains)
+        found, stats, points = _fitted(member, key, count if is_counted else None)
+        leading = stats["lp"].shape
+        part = {group: labelled(values, leading) for group, values in found.items()}
+        parts.append(part | {"sample_stats": {name: (x, ()) for name, x in stats.items()}})
+    groups = {group: _joined([x[group] for x in parts], 1 - are_chains) for group in parts[0]}
+    if is_ensemble:  # That of a member is not the mixture's.
+        groups["sample_stats"].pop("log_q", None)
+    count = min(groups["sample_stats"]["lp"][0].size, _PRIOR_DRAWS)
     prior, prior_predictive = _prior(target, prior_key, count)
     groups["prior"] = labelled(prior, (1, count))
     groups["prior_predictive"] = labelled(prior_predictive, (1, count))
@@ -87,6 +89,32 @@ def to_arviz(posterior: Posterior, rng_key: jax.Array, *, num_samples: int | Non
     return _container(groups, coords, attrs)
 
 
+def _fitted(
+    posterior: Posterior, rng_key: jax.Array, num_samples: int | None
+) -> tuple[dict[str, Any], dict[str, np.ndarray], Pointwise]:
+    """The groups of the posterior's draws, pooled, and their statistics by chain and draw."""
+    target, (draw_key, forward_key, predictive_key) = posterior.target, jax.random.split(rng_key, 3)
+    vectors, stats = _draws(posterior, draw_key, num_samples)
+    pooled = vectors.reshape(np.prod(vectors.shape[:2]), -1)
+    forward = on_training_data(target, linearization_center(posterior))
+    points = Pointwise(target, forward, pooled, forward_key)
+    parameters = target.structure.names("latent", "deterministic")
+    groups = {
+        "posterior": on_training_data(target).values(pooled, forward_key, parameters),
+        "log_likelihood": points.log_likelihood,
+        "posterior_predictive": _predictive(target, forward, pooled, predictive_key),
+    }
+    return groups, stats, points
+
+
+def _joined(parts: list[Variables], axis: int) -> Variables:
+    if len(parts) == 1:
+        return parts[0]
+    return {
+        n: (np.concatenate([x[n][0] for x in parts], axis), d) for n, (_, d) in parts[0].items()
+    }
+
+
 def _draws(
     posterior: Posterior, rng_key: jax.Array, num_samples: int | None
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -99,7 +127,8 @@ def _draws(
         vectors = held.values[:, kept]
         stats = {_STAT_NAMES.get(n, n): x[:, kept] for n, x in posterior.sample_stats.items()}
     else:  # A point is repeated, so that its predictive has draws.
-        count = num_samples or (100 if posterior.kind == "point" else posterior.default_num_samples)
+        is_point = posterior.kind == "point"
+        count = num_samples or (_POINT_DRAWS if is_point else posterior.default_num_samples)
         vectors = np.asarray(posterior.sample_unconstrained(rng_key, count))[None]
     if "potential_energy" in stats:
         stats["lp"] = -stats.pop("potential_energy")

@@ -16,7 +16,7 @@ from numpyro_bnn.core.options import as_key, check_count
 from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.diagnostics.outputs import RowOutputs, information, rebuild, row_outputs
-from numpyro_bnn.linalg import Diagonal, Factorized, Gaussian
+from numpyro_bnn.linalg import Diagonal, Factorized
 from numpyro_bnn.posterior import Posterior, mixture
 from numpyro_bnn.posterior.forward import on_training_data
 from numpyro_bnn.posterior.inputs import bind_inputs, choose_site
@@ -100,7 +100,7 @@ def sensitivity(
     target, chosen = posterior.target, choose_site(posterior.target.structure, site)
     if chosen.name in moving_observations(target):
         raise ModelError(f"The value observed at site {chosen.name!r} must be data.")
-    forward = on_training_data(target, held.mean if isinstance(held, Gaussian) else None)
+    forward = on_training_data(target)
     outputs = row_outputs(posterior, forward, chosen, as_key(rng_key), num_samples)
     is_diagonal = isinstance(held, Factorized) or isinstance(
         getattr(held, "structure", 0), Diagonal
@@ -170,7 +170,7 @@ def expected_information(
     """
     check_posterior(posterior, "posterior")
     check_count("num_samples", num_samples, optional=True)
-    posterior, held = refreshed(posterior), posterior.distribution
+    posterior = refreshed(posterior)
     family = choose_site(posterior.target.structure, site).family
     if family in CATEGORICAL + BERNOULLI and posterior.kind != "point":
         options: dict[str, Any] = {
@@ -180,8 +180,7 @@ def expected_information(
         }
         each = posterior.predict(rng_key, *args, **options).mutual_information
         return Information(each.reshape(len(each), -1).sum(axis=1))
-    center = held.mean if isinstance(held, Gaussian) else None
-    inputs = bind_inputs(posterior.target, args, model_kwargs, site, center)
+    inputs = bind_inputs(posterior.target, args, model_kwargs, site)
     outputs = row_outputs(posterior, inputs.forward, inputs.site, as_key(rng_key), num_samples)
     scores = np.asarray(_gains(outputs, inputs.site.shape))
     if inputs.doubtful and not np.isfinite(scores).all():

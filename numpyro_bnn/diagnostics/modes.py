@@ -12,7 +12,7 @@ from numpyro_bnn.diagnostics.findings import Findings
 from numpyro_bnn.diagnostics.pointwise import Pointwise, on_some_rows
 from numpyro_bnn.linalg import Diagonal, Gaussian
 from numpyro_bnn.posterior import Posterior
-from numpyro_bnn.posterior.posterior import linearization_center
+from numpyro_bnn.posterior.shares import linearization_center
 
 _MAX_OFFSET = 0.3
 _MAX_GAP = 0.1
@@ -35,7 +35,7 @@ def check_point(posterior: Posterior, rng_key: jax.Array, findings: Findings) ->
         findings.flag(
             "not_at_mode", f"A few more steps raise the log density by {fall:.3g}.", _RUN_LONGER
         )
-    _check_evidence(posterior, findings)
+    check_evidence(posterior, findings)
     findings.notes.append("A point estimate has no epistemic uncertainty.")
 
 
@@ -55,14 +55,41 @@ def check_laplace(posterior: Posterior, rng_key: jax.Array, findings: Findings) 
             "The curvature was zero or negative in some directions, whose variance is made up.",
             "Give every site a proper prior, or use a sampler.",
         )
+    _check_structure(posterior, findings)
     if details.get("empirical_fisher"):
         _check_curvature(posterior, findings)
-    _check_evidence(posterior, findings)
+    check_evidence(posterior, findings)
     _check_linearization(posterior, rng_key, findings)
     note = "A Gaussian at one mode knows nothing of skew or of other modes."
     if isinstance(held, Gaussian) and isinstance(held.structure, Diagonal):
         note += " A diagonal one ignores correlations, so its variances can be far off either way."
     findings.notes.append(note)
+
+
+def _check_structure(posterior: Posterior, findings: Findings) -> None:
+    """Adds what a Kronecker or low-rank precision, or a choice of sites, leaves out."""
+    details, held = posterior.details, posterior.distribution
+    if "dropped_curvature" in details:
+        findings.stats["dropped_curvature"] = factor = details["dropped_curvature"]
+        if not factor <= _MAX_FACTOR:
+            findings.flag(
+                "rank_too_low",
+                f"A direction beyond the rank has a variance that is off by a factor of "
+                f"{factor:.3g}, and the evidence is off too.",
+                'Raise `rank` above the effective dimension, or use `structure="kron"`.',
+            )
+    if details.get("prior_correlations_dropped"):
+        findings.flag(
+            "prior_correlations_dropped",
+            "The prior ties values together, which Kronecker factors cannot hold.",
+            'Non-centre the model, or use `structure="dense"` or `"lowrank"`.',
+        )
+    if details.get("structure") == "kron":
+        others = list(details["unfactored_sites"])
+        note = "Kronecker factors take the layers as independent."
+        findings.notes.append(note + f" The sites {others} are in no layer." * bool(others))
+    if isinstance(held, Gaussian) and held.fixed:
+        findings.notes.append(f"The sites {list(held.fixed)} are held at the mode.")
 
 
 def _check_curvature(posterior: Posterior, findings: Findings) -> None:
@@ -82,7 +109,8 @@ def _check_curvature(posterior: Posterior, findings: Findings) -> None:
         )
 
 
-def _check_evidence(posterior: Posterior, findings: Findings) -> None:
+def check_evidence(posterior: Posterior, findings: Findings) -> None:
+    """Adds whether the scales that the evidence sets have reached its maximum."""
     if "evidence_offset" not in posterior.details:
         return
     sites = list(posterior.details["evidence_sites"])

@@ -15,6 +15,7 @@ from numpyro_bnn.curvature.fisher import whitened
 from numpyro_bnn.linalg import Gaussian
 from numpyro_bnn.posterior import Posterior
 from numpyro_bnn.posterior.forward import Forward
+from numpyro_bnn.posterior.shares import shares
 
 _EXACT_UP_TO = 1000  # Latent values, each of which then gets a pass through the model.
 _NUMBERS_AT_ONCE = 2**24
@@ -95,30 +96,29 @@ def row_outputs(
         )
     if posterior.kind == "point":
         raise ValueError("A point estimate has no covariance. Use `methods.laplace` or `ivon`.")
-    held, (draw_key, forward_key) = posterior.distribution, jax.random.split(rng_key)
-    is_exact = isinstance(held, Gaussian) and num_samples is None and held.size <= _EXACT_UP_TO
-    if isinstance(held, Gaussian) and is_exact:
-        vectors = held.mean + held.structure.color(
-            held.size**0.5 * np.eye(held.size, dtype=held.mean.dtype)
-        )
-    else:
-        vectors = posterior.sample_unconstrained(
-            draw_key, num_samples or posterior.default_num_samples
-        )
+    held, groups = posterior.distribution, []
+    for share in shares(posterior, rng_key, num_samples):
+        groups.append(share.draw(forward, True if isinstance(held, Gaussian) else None))
+    if isinstance(held, Gaussian) and num_samples is None and held.size <= _EXACT_UP_TO:
+        axes = held.structure.color(held.size**0.5 * np.eye(held.size, dtype=held.mean.dtype))
+        groups = [(groups[0][0], held.mean + axes, groups[0][2])]
 
-    def at(vectors: Any) -> Any:
-        return forward.distributions(vectors, forward_key, (site.name,))[site.name]
+    def at(forward: Forward, vectors: Any, rng_key: jax.Array) -> Any:
+        return forward.distributions(vectors, rng_key, (site.name,))[site.name]
 
-    first = at(vectors[:1] if forward.center is None else forward.center[None])
+    own, vectors, key = groups[0]
+    first = at(own, vectors[:1] if own.center is None else own.center[None], key)
     base = jax.tree.map(lambda x: x[0], first)
     if len(site.shape) <= base.event_dim:
         raise ModelError(f"The rows of site {site.name!r} form one event, so none stands alone.")
     origin = _sums(first, site.shape, 0.0)[0]
     check_memory(32.0 * origin.size * origin.shape[1], "The rows' covariances", "Pass fewer rows.")
     total, products, count = jnp.zeros(()), jnp.zeros(()), max(_NUMBERS_AT_ONCE // origin.size, 1)
-    for start in range(0, len(vectors), count):
-        sums = _sums(at(vectors[start : start + count]), site.shape, origin)
-        total, products = total + sums[0], products + sums[1]
-    shift = total / len(vectors) * (forward.center is None)
-    covariance = products / len(vectors) - shift[:, :, None] * shift[:, None]
+    for own, vectors, key in groups:
+        for start in range(0, len(vectors), count):
+            sums = _sums(at(own, vectors[start : start + count], key), site.shape, origin)
+            total, products = total + sums[0], products + sums[1]
+    count = len(groups) * len(vectors)
+    shift = total / count * (not isinstance(held, Gaussian))
+    covariance = products / count - shift[:, :, None] * shift[:, None]
     return RowOutputs(base, origin + shift, covariance)

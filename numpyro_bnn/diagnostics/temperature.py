@@ -23,7 +23,7 @@ from numpyro_bnn.methods.fitting import prepare, run
 from numpyro_bnn.posterior import Posterior
 from numpyro_bnn.posterior.forward import on_training_data
 from numpyro_bnn.posterior.inputs import local_latents
-from numpyro_bnn.posterior.posterior import linearization_center
+from numpyro_bnn.posterior.shares import shares
 
 _FIRST = (-1.0, -0.5, 0.0, 0.5, 1.0)  # Powers of ten, as are the next two.
 _STRIDE, _FARTHEST = 0.5, 5.0
@@ -222,14 +222,13 @@ def _search(rank: Callable[[float], tuple[bool, float]]) -> None:
 def _score(
     posterior: Posterior, held_out: Target | None, rng_key: jax.Array, num_samples: int | None
 ) -> _Trial:
-    if held_out is None and posterior.kind == "point":
+    if held_out is None and (posterior.members or [posterior])[0].kind == "point":
         raise ValueError('A point estimate has no `validation="loo"`. Hold out rows instead.')
-    target = replace(held_out or posterior.target, params=posterior.target.params)
-    draw_key, forward_key = jax.random.split(rng_key)
-    vectors = posterior.sample_unconstrained(draw_key, num_samples or posterior.default_num_samples)
-    forward = on_training_data(target, linearization_center(posterior))
-    fitted = Pointwise(target, forward, vectors, forward_key)
-    each = np.hstack([x[:, fitted.kept[name]] for name, x in fitted.log_likelihood.items()])
+    target, parts = held_out or posterior.target, []
+    for share in shares(posterior, rng_key, num_samples):
+        fitted = Pointwise(target, *share.draw(on_training_data(target)))
+        parts.append(np.hstack([x[:, fitted.kept[n]] for n, x in fitted.log_likelihood.items()]))
+    each = np.vstack(parts)
     if np.isnan(each).any() or (held_out is None and not np.isfinite(each).all()):
         return _Trial(np.full(each.shape[1], np.nan), False)
     if held_out is not None:

@@ -99,7 +99,7 @@ def _bias(means: np.ndarray) -> tuple[float, float]:
 
 def check_variational(posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
     """Adds what a variational posterior shows."""
-    _check_run(posterior, findings)
+    check_run(posterior, findings)
     target, held = posterior.target, posterior.distribution
     size = target.layout.size
     if size * target.num_observations <= 1e8:
@@ -159,7 +159,7 @@ def _check_factors(
         )
 
 
-def _check_run(posterior: Posterior, findings: Findings) -> None:
+def check_run(posterior: Posterior, findings: Findings) -> None:
     if "progress" not in posterior.details:
         return
     taken, planned, skipped = map(int, posterior.details["progress"])

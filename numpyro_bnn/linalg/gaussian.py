@@ -1,4 +1,4 @@
-"""`Gaussian`: what natural-gradient VI and the Laplace approximation produce."""
+"""`Gaussian`: what natural-gradient VI, the Laplace approximation and SWAG produce."""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.noise import subkey
 from numpyro_bnn.core.options import as_key
+from numpyro_bnn.linalg.blocks import Blocks
 from numpyro_bnn.linalg.structures import Structure
 
 
@@ -19,7 +20,7 @@ class Gaussian:
 
     Attributes:
         mean: Its mean, in the order of ``Target.layout``.
-        structure: Its precision, such as `Diagonal` or `Dense`.
+        structure: Its covariance: `Diagonal`, `Dense`, `LowRank`, `Kronecker` or `Blocks` of them.
     """
 
     mean: jax.Array
@@ -34,14 +35,24 @@ class Gaussian:
         """Independent draws, one to a row."""
         return _sample(self, as_key(rng_key), int(num_samples))
 
+    @property
+    def fixed(self) -> tuple[str, ...]:
+        """The sites that have no variance, as all but the last layer's may."""
+        return self.structure.fixed if isinstance(self.structure, Blocks) else ()
+
+    @property
+    def _dimension(self) -> int:
+        held = self.structure
+        return self.size - (held.layout.select(held.fixed).size if isinstance(held, Blocks) else 0)
+
     def log_prob(self, value: jax.Array) -> jax.Array:
-        """The log density of vectors along the last axis."""
+        """The log density of vectors along the last axis. A fixed site adds nothing."""
         distance = jnp.sum(self.structure.whiten(value - self.mean) ** 2, axis=-1)
-        return 0.5 * (len(self.mean) - distance) - self.entropy()
+        return 0.5 * (self._dimension - distance) - self.entropy()
 
     def entropy(self) -> jax.Array:
         """The differential entropy, in nats."""
-        return 0.5 * (len(self.mean) * math.log(2 * math.pi * math.e) + self.structure.log_det())
+        return 0.5 * (self._dimension * math.log(2 * math.pi * math.e) + self.structure.log_det())
 
     def variance(self) -> jax.Array:
         """The marginal variances."""

@@ -9,20 +9,19 @@ import jax.numpy as jnp
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.noise import subkeys
 from numpyro_bnn.core.options import as_key
-from numpyro_bnn.linalg.gaussian import Gaussian
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    """A mixture of Gaussians over a flat vector of unconstrained values.
+    """A mixture over a flat vector of unconstrained values.
 
     Attributes:
-        components: The Gaussians.
+        components: Gaussians, or in an ensemble of mean fields their `Factorized` posteriors.
         weights: Their probabilities.
     """
 
-    components: tuple[Gaussian, ...]
+    components: tuple[Any, ...]
     weights: Any
 
     @property
@@ -49,7 +48,7 @@ class Mixture:
 def _sample(mixture: Mixture, rng_key: jax.Array, num_samples: int) -> jax.Array:
     choice_key, noise_key = subkeys(rng_key, 2)
     chosen = jax.random.categorical(choice_key, jnp.log(mixture.weights), shape=(num_samples, 1))
-    draws = noise = jax.random.normal(noise_key, (num_samples, mixture.size))
+    draws = jnp.zeros((num_samples, mixture.size))
     for i, component in enumerate(mixture.components):
-        draws = jnp.where(chosen == i, component.mean + component.structure.color(noise), draws)
+        draws = jnp.where(chosen == i, component.sample(noise_key, num_samples), draws)
     return draws

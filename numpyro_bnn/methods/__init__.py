@@ -1,9 +1,14 @@
 """Methods for `fit`. Every argument of every factory has a default that works."""
 
+from numpyro_bnn.methods.certified import pac_bayes
+from numpyro_bnn.methods.dropout import mc_dropout
+from numpyro_bnn.methods.ensembles import ensemble
+from numpyro_bnn.methods.iterates import swag
 from numpyro_bnn.methods.method import Method
 from numpyro_bnn.methods.minibatch import sghmc, sgld
 from numpyro_bnn.methods.modes import laplace, map_estimate
 from numpyro_bnn.methods.samplers import hmc, mclmc, nuts, parallel_tempering
+from numpyro_bnn.methods.subspaces import subspace
 from numpyro_bnn.methods.variational import (
     bayes_binn,
     gaussian_mixture,
@@ -18,19 +23,24 @@ from numpyro_bnn.methods.variational import (
 __all__ = [
     "Method",
     "bayes_binn",
+    "ensemble",
     "gaussian_mixture",
     "hmc",
     "ivon",
     "laplace",
     "learning_rule",
     "map_estimate",
+    "mc_dropout",
     "mclmc",
     "mean_field",
     "nuts",
     "ogn",
+    "pac_bayes",
     "parallel_tempering",
     "sghmc",
     "sgld",
+    "subspace",
+    "swag",
     "vogn",
     "von",
 ]

@@ -1,4 +1,8 @@
-"""The methods that start from a mode."""
+"""The methods that end at a mode."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
 
 import jax
 import numpy as np
@@ -7,17 +11,29 @@ from numpyro_bnn.core.dependence import prior_scale_sites
 from numpyro_bnn.core.descent import LEARNING_RATE
 from numpyro_bnn.core.loop import progress
 from numpyro_bnn.core.options import check_count, check_positive
+from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.target import Target
+from numpyro_bnn.core.tempering import as_names
 from numpyro_bnn.core.types import Position
+from numpyro_bnn.curvature import kronecker
 from numpyro_bnn.curvature import laplace as curvature
 from numpyro_bnn.curvature.mode import Search, default_num_steps
-from numpyro_bnn.curvature.precision import StructureName
+from numpyro_bnn.curvature.structured import (
+    RANK,
+    Form,
+    StructureName,
+    check_structure,
+    choose_structure,
+)
 from numpyro_bnn.methods.method import Method
+from numpyro_bnn.methods.starts import Start, check_start, descend
 from numpyro_bnn.posterior import Draws, Posterior
 from numpyro_bnn.posterior.stock import approximation_fields
 
 
-def map_estimate(*, num_steps: int | None = None, learning_rate: float = LEARNING_RATE) -> Method:
+def map_estimate(
+    *, num_steps: int | None = None, learning_rate: float = LEARNING_RATE, start: Start = None
+) -> Method:
     """The mode of the density in the model's own coordinates.
 
     A site that sets the width of another's prior has no useful joint mode, and is set by the
@@ -27,14 +43,16 @@ def map_estimate(*, num_steps: int | None = None, learning_rate: float = LEARNIN
         num_steps: Adam's steps: by default 20 epochs, and at least 2,000. Where all the data is
             affordable, up to a quarter as many steps of L-BFGS follow.
         learning_rate: Adam's, relative to each site's scale.
+        start: Where the search begins: a point estimate, a Gaussian posterior, or a dict of some
+            sites' values.
     """
-    _check(num_steps, learning_rate)
+    _check(num_steps, learning_rate, start)
 
     def run(target: Target, rng_key: jax.Array, progress_bar: bool) -> Posterior:
         search = Search(target, False, num_steps or default_num_steps(target), learning_rate)
         descent_key, evidence_key = jax.random.split(rng_key)
         held = prior_scale_sites(target)
-        point, history = _descend(search, descent_key, held, "map", progress_bar)
+        point, history = _descend(search, descent_key, start, "map", progress_bar)
         point, details = curvature.map_estimate(search, evidence_key, point, held)
         return Posterior(
             target.with_params(point),
@@ -53,6 +71,10 @@ def laplace(
     *,
     num_steps: int | None = None,
     learning_rate: float = LEARNING_RATE,
+    rank: int = RANK,
+    sites: str | Iterable[str] | None = None,
+    last_layer: bool = False,
+    start: Start = None,
 ) -> Method:
     """The Gauss-Newton Laplace approximation in unconstrained space, with its log evidence.
 
@@ -60,35 +82,71 @@ def laplace(
     highest and not at the joint mode.
 
     Args:
-        structure: "dense" or "diag". By default dense, for up to 5,000 values.
-        num_steps: As for `map_estimate`.
+        structure: "dense"; "diag"; "kron" for Kronecker factors of each dense or convolutional
+            layer, in any framework; or "lowrank". By default dense for up to 5,000 values. Above
+            that it is diagonal, or "kron" for ``sites`` or the ``last_layer``.
+        num_steps: As for `map_estimate`, but by default none from a ``start``.
         learning_rate: As for `map_estimate`.
+        rank: How many directions "lowrank" keeps.
+        sites: The sites that vary, while the others stay at the mode: names, prefixes up to a dot
+            such as ``"net.1"``, or patterns such as ``"*.b"``.
+        last_layer: Whether the last layer's sites alone vary, beside any ``sites``.
+        start: As for `map_estimate`: the weights of a network that is trained already.
     """
-    curvature.check_structure(structure)
-    _check(num_steps, learning_rate)
+    check_structure(structure, rank)
+    _check(num_steps, learning_rate, start)
+    patterns = as_names(sites)
 
     def run(target: Target, rng_key: jax.Array, progress_bar: bool) -> Posterior:
         target.require_latents("Laplace")
-        chosen = curvature.choose_structure(target, structure)
-        search = Search(target, True, num_steps or default_num_steps(target), learning_rate)
+        chosen = _chosen_sites(target, patterns, last_layer)
+        size = target.layout.select(chosen or target.layout.names).size
+        form = Form(choose_structure(size, structure, "kron" if chosen else "diag"), rank)
+        count = num_steps or (default_num_steps(target) if start is None else 0)
+        search = Search(target, True, count, learning_rate)
         descent_key, evidence_key = jax.random.split(rng_key)
-        held = prior_scale_sites(target)
-        point, history = _descend(search, descent_key, held, "laplace", progress_bar)
-        fitted = curvature.laplace(search, evidence_key, point, chosen)
-        return Posterior(**approximation_fields(fitted), history=history)
+        point, history = _descend(search, descent_key, start, "laplace", progress_bar)
+        fitted = curvature.laplace(search, evidence_key, point, form, chosen)
+        return Posterior(**approximation_fields(fitted), history=history if count else None)
 
     return Method("laplace", run)
 
 
-def _check(num_steps: int | None, learning_rate: float) -> None:
+def _chosen_sites(
+    target: Target, patterns: tuple[str, ...] | None, last_layer: bool
+) -> tuple[str, ...] | None:
+    if patterns is None and not last_layer:
+        return None
+    names, chosen = target.layout.names, set()
+    for pattern in patterns or ():
+        found = [
+            n
+            for n in names
+            if n == pattern or n.startswith(f"{pattern}.") or fnmatchcase(n, pattern)
+        ]
+        if not found:
+            raise ValueError(f"`sites` has {pattern!r}, which matches none of {list(names)}.")
+        chosen.update(found)
+    if last_layer:
+        found = [n for layer in kronecker.layers_of(target) if layer.is_last for n in layer.sites]
+        if not found:
+            raise ModelError(
+                f"No dense or convolutional layer was found. Name some of {list(names)} in `sites`."
+            )
+        chosen.update(found)
+    if not chosen:
+        raise ValueError(f"`sites` is empty. Name some of {list(names)}.")
+    return tuple(name for name in names if name in chosen)
+
+
+def _check(num_steps: int | None, learning_rate: float, start: Any) -> None:
     check_count("num_steps", num_steps, optional=True)
     check_positive("learning_rate", learning_rate)
+    check_start(start)
 
 
 def _descend(
-    search: Search, rng_key: jax.Array, held: tuple[str, ...], name: str, progress_bar: bool
+    search: Search, rng_key: jax.Array, start: Start, name: str, progress_bar: bool
 ) -> tuple[Position, np.ndarray]:
-    init_key, descent_key = jax.random.split(rng_key)
-    start = search.target.params | search.target.init(init_key)
-    with progress(search.num_steps, name, progress_bar) as bar:
-        return search.descend(descent_key, start, held, bar)
+    with progress(search.num_steps, name, progress_bar and search.num_steps > 0) as bar:
+        return descend(search, rng_key, start, prior_scale_sites(search.target), bar)

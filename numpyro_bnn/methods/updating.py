@@ -13,8 +13,10 @@ from numpyro_bnn.core.dependence import data_sites
 from numpyro_bnn.core.options import as_key, check_count
 from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.target import Carried
-from numpyro_bnn.linalg import Dense
+from numpyro_bnn.curvature.structured import choose_structure
+from numpyro_bnn.linalg import Dense, Diagonal
 from numpyro_bnn.methods.fitting import check_method
+from numpyro_bnn.methods.iterates import swag
 from numpyro_bnn.methods.method import Method
 from numpyro_bnn.methods.modes import laplace
 from numpyro_bnn.methods.variational import ivon, ogn, vogn, von
@@ -76,9 +78,15 @@ def update(
 
 
 def _same_method(posterior: Posterior) -> Method:
-    is_dense = isinstance(gaussian_of(posterior, "posterior").structure, Dense)
+    gaussian = gaussian_of(posterior, "posterior")
+    is_dense = isinstance(gaussian.structure, Dense)
     if posterior.method in ("ogn", "vogn"):
         return ogn() if posterior.method == "ogn" else vogn()
+    if posterior.kind == "swag":
+        return swag("diag" if isinstance(gaussian.structure, Diagonal) else "lowrank")
+    if posterior.details.get("structure") in ("kron", "lowrank"):
+        # Only a dense precision holds both the old correlations and the new.
+        return laplace(choose_structure(gaussian.size, None, posterior.details["structure"]))
     if posterior.kind == "laplace":
         return laplace("dense" if is_dense else "diag")
     return von() if is_dense else ivon()

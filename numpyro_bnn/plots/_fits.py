@@ -65,11 +65,14 @@ def training_trace(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
     history = np.where(np.isfinite(history), history, np.nan)
     ax.set_title(posterior.method)
     if history.ndim > 1:
+        is_chain = (posterior.members or [posterior])[0].kind == "mcmc"
         for i, chain in enumerate(history):
-            ax.plot(chain, linewidth=0.8, alpha=0.8, label=f"chain {i}")
+            ax.plot(
+                chain, linewidth=0.8, alpha=0.8, label=f"{'chain' if is_chain else 'member'} {i}"
+            )
         if 1 < len(history) <= 10:
             ax.legend(ncols=min(len(history), 4), fontsize="small")
-        ax.set(xlabel="draw", ylabel="energy")
+        ax.set(xlabel="draw" if is_chain else "step", ylabel="energy" if is_chain else "loss")
         return ax
 
     window = len(history) // 50

@@ -12,6 +12,7 @@ from numpyro_bnn.core import backend
 from numpyro_bnn.core.call import Call
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.families import from_outputs, has_outputs, to_outputs, unwrap
+from numpyro_bnn.core.interpret import hoisted
 from numpyro_bnn.core.layout import Layout
 from numpyro_bnn.core.options import check_memory
 from numpyro_bnn.core.sites import fresh_draw
@@ -126,11 +127,8 @@ def _mapped(
 ) -> Any:
     keys = jax.random.split(rng_key, len(vectors))
     at_once = backend.draws_at_once()
-    results = jax.lax.map(
-        lambda pair: fn(forward, pair[0], pair[1], sites),
-        (vectors, keys),
-        batch_size=at_once if at_once > 1 else None,
-    )
+    each = hoisted(lambda pair: fn(forward, pair[0], pair[1], sites), (vectors[0], keys[0]))
+    results = jax.lax.map(each, (vectors, keys), batch_size=at_once if at_once > 1 else None)
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(results))
     check_memory(
         size,

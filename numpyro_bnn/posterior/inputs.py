@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from numpyro_bnn.core import rows
@@ -38,7 +37,6 @@ def bind_inputs(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any] | None,
     site: str | None,
-    center: jax.Array | None,
 ) -> Inputs:
     """Checks new inputs against a target. With no arguments, the target's own are used.
 
@@ -49,7 +47,7 @@ def bind_inputs(
     chosen = choose_site(fitted, site)
     fresh = _aliases(fitted, chosen.name) if chosen.kind == "observed" else ()
     if not args and not kwargs:
-        forward = Forward(target.call, target.params, center, target.layout, fresh)
+        forward = Forward(target.call, target.params, None, target.layout, fresh)
         return Inputs(forward, chosen, {})
 
     model = target.call.unpack()[0]
@@ -67,7 +65,7 @@ def bind_inputs(
         raise ModelError(f"On these arguments the model has no site {chosen.name!r}.")
     chosen = inspection.structure.by_name[present[0]]
     layout = target.layout
-    forward = Forward(inspection.call, target.params, center, layout, fresh, tuple(sizes.items()))
+    forward = Forward(inspection.call, target.params, None, layout, fresh, tuple(sizes.items()))
     return Inputs(forward, chosen, doubtful)
 
 
@@ -152,6 +150,16 @@ def _check_latents(
             "other rows. To draw it from its prior, drop it from `Posterior.sample` and use "
             "NumPyro's `Predictive`."
         )
+
+
+def row_arguments(target: Target, inputs: Inputs) -> tuple[str, ...]:
+    """The inputs that hold the predicted rows; none if a row cannot be predicted alone."""
+    batching, site = target.batching or target.try_minibatched(1).batching, inputs.site
+    if batching is None or len(batching.groups) > 1 or not site.shape:
+        return ()
+    call, size = inputs.forward.call, batching.groups[0][1]
+    names = batching.arrays or [n for n, x in target.call.data.items() if len(x) == size]
+    return tuple(n for n in names if np.shape(call.arrays.get(n, 0))[:1] == site.shape[:1])
 
 
 def local_latents(target: Target) -> list[str]:

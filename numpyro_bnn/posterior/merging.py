@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.dependence import is_network
 from numpyro_bnn.core.holdout import require_shared_sites
+from numpyro_bnn.core.options import check_memory
 from numpyro_bnn.core.target import Carried, Target
 from numpyro_bnn.curvature import matrices
 from numpyro_bnn.curvature.local import Local
@@ -31,7 +33,7 @@ def merge(
 
     In natural parameters the result is ``prior + sum(weight * (posterior - prior))``. A prior that
     is not Gaussian in unconstrained space is expanded around the posteriors' average. The result is
-    dense if any posterior is, and keeps the first one's data.
+    dense unless all are diagonal, and keeps the first one's data.
 
     Networks must share a starting point, or their hidden units do not line up: `update` each from
     one posterior, which is then their prior, or fit them with the same key.
@@ -64,7 +66,10 @@ def merge(
     means = np.array([part.mean for part in parts], float)
     _check_aligned(target, means)
 
-    is_dense = any(isinstance(part.structure, Dense) for part in parts)
+    is_dense = not all(isinstance(part.structure, Diagonal) for part in parts)
+    if is_dense:
+        remedy = "Merge diagonal posteriors."
+        check_memory(32.0 * means.shape[1] ** 2, "A merge that keeps correlations", remedy)
     if clip and is_dense:
         raise ValueError("`clip` applies only to diagonal posteriors.")
     center = means.mean(axis=0).astype(parts[0].mean.dtype)
@@ -150,6 +155,9 @@ def _precision(gaussian: Gaussian, is_dense: bool) -> np.ndarray:
     if isinstance(gaussian.structure, Dense):
         root = np.asarray(gaussian.structure.precision_tril, float)
         return root @ root.T
+    if not isinstance(gaussian.structure, Diagonal):
+        root = np.asarray(gaussian.structure.whiten(jnp.eye(gaussian.size)))
+        return root.astype(float) @ root.T
     diagonal = 1 / np.asarray(gaussian.variance(), float)
     return np.diag(diagonal) if is_dense else diagonal
 

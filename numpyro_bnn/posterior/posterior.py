@@ -5,18 +5,32 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.data_checks import non_finite_error
 from numpyro_bnn.core.options import as_key, check_choice, check_count, check_memory
 from numpyro_bnn.core.target import Target
-from numpyro_bnn.core.types import Kind, Model, Temper
-from numpyro_bnn.linalg import Distribution, Draws, Factorized, Gaussian, Mixture
+from numpyro_bnn.core.types import Kind, Model, Position, Temper
+from numpyro_bnn.linalg import (
+    Dense,
+    Diagonal,
+    Distribution,
+    Draws,
+    Factorized,
+    Gaussian,
+    LowRank,
+    Mixture,
+)
 from numpyro_bnn.posterior import stock
 from numpyro_bnn.posterior.forward import on_training_data
 from numpyro_bnn.posterior.inputs import bind_inputs, local_latents
+from numpyro_bnn.posterior.logits import probit_prediction
 from numpyro_bnn.posterior.prediction import Prediction
+from numpyro_bnn.posterior.shares import join, shares
+
+_FORMS = {Dense: "dense", Diagonal: "diagonal", LowRank: "low-rank"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,6 +48,7 @@ class Posterior:
         sample_stats: A sampler's statistics, by chain and draw.
         log_evidence: An estimate of the log normaliser of the target, if the method gives one.
         details: What else the method recorded for `diagnose`.
+        members: For an ensemble, the posterior of each member.
     """
 
     target: Target
@@ -45,6 +60,7 @@ class Posterior:
     sample_stats: Mapping[str, np.ndarray] = field(default_factory=dict)
     log_evidence: float | None = None
     details: Mapping[str, Any] = field(default_factory=dict)
+    members: tuple["Posterior", ...] = ()
 
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, Kind.__args__)  # type: ignore[attr-defined]
@@ -57,8 +73,10 @@ class Posterior:
 
     def __repr__(self) -> str:
         held = self.distribution
-        if isinstance(held, Gaussian):
-            form = f"{type(held.structure).__name__.lower()} Gaussian"
+        if self.kind == "ensemble":
+            form = "an equal mixture"
+        elif isinstance(held, Gaussian):
+            form = f"{_FORMS.get(type(held.structure), 'block')} Gaussian"
         elif isinstance(held, Mixture):
             form = f"{len(held.components)} Gaussians"
         elif isinstance(held, Factorized):
@@ -89,6 +107,8 @@ class Posterior:
     @property
     def params(self) -> dict[str, Any]:
         """The fitted values of the model's ``param`` sites, as `Predictive` takes them."""
+        if self.kind == "ensemble" and self.target.params:
+            raise ValueError("Each member has its own `param` sites: see `posterior.members`.")
         return _constrained_params(self.target) if self.target.params else {}
 
     @property
@@ -112,6 +132,16 @@ class Posterior:
         The latent and deterministic sites are there, and so is each ``param`` site that is one
         array, repeated. Pass `params` to `Predictive` for a ``param`` that is a pytree.
         """
+        if self.kind == "ensemble" and self.target.params:
+            parts = [
+                x.posterior.sample(x.rng_key, x.num_samples)
+                for x in shares(self, rng_key, num_samples)
+            ]
+            order = np.arange(len(parts) * -(-num_samples // len(parts))).reshape(len(parts), -1)
+            return {
+                n: jnp.concatenate([x[n] for x in parts])[order.T.ravel()[:num_samples]]
+                for n in parts[0]
+            }
         vectors = self.sample_unconstrained(rng_key, num_samples)
         arrays = [name for name, x in self.target.params.items() if hasattr(x, "shape")]
         names = self.target.structure.names("latent", "deterministic")
@@ -127,6 +157,7 @@ class Posterior:
         site: str | None = None,
         model_kwargs: Mapping[str, Any] | None = None,
         linearize: bool | None = None,
+        probit: bool = False,
     ) -> Prediction:
         """The Bayesian model average on new inputs.
 
@@ -135,21 +166,26 @@ class Posterior:
             *args: The model's arguments. Labels may be left out, and are ignored if they are not.
                 With no arguments the training data is used.
             num_samples: The number of posterior draws; by default `default_num_samples`.
+                An ensemble rounds it up to give each member as many.
             site: The observed or deterministic site to predict, if there is not just one.
             model_kwargs: The model's keyword arguments.
             linearize: Whether to linearise the model around the mean. By default only a Laplace
                 posterior does, since its Gaussian is the posterior of that linear model.
+            probit: For classes and Gaussians: whether to average over the linearised logits by the
+                probit approximation and not by draws.
         """
-        draw_key, forward_key = jax.random.split(as_key(rng_key))
-        center = linearization_center(self, linearize)
-        inputs = bind_inputs(refreshed(self).target, args, model_kwargs, site, center)
-        chosen = inputs.site
-        count = self.default_num_samples if num_samples is None else num_samples
-        vectors = self.sample_unconstrained(draw_key, count)
-        stacked = inputs.forward.distributions(vectors, forward_key, (chosen.name,))[chosen.name]
-        if inputs.doubtful and not all(np.isfinite(x).all() for x in jax.tree.leaves(stacked)):
+        if probit and linearize is False:
+            raise ValueError("`probit` needs the linearised model: leave `linearize` unset.")
+        inputs = bind_inputs(refreshed(self).target, args, model_kwargs, site)
+        chosen, parts = inputs.site, shares(self, rng_key, num_samples)
+        if probit:
+            prediction: Prediction = probit_prediction(self, inputs, parts, num_samples)
+        else:
+            found = [x.distributions(inputs.forward, chosen.name, linearize) for x in parts]
+            prediction = Prediction(join(found), chosen, self.model)
+        if inputs.doubtful and not prediction._is_finite:
             raise non_finite_error(*next(iter(inputs.doubtful.items())))
-        return Prediction(stacked, chosen, self.model)
+        return prediction
 
     @classmethod
     def from_mcmc(
@@ -215,6 +251,8 @@ def gaussian_of(posterior: Any, name: str) -> Gaussian:
             f"`{name}` must hold a Gaussian, as those of `ivon`, `von` and `laplace` do; got "
             f"{posterior!r}."
         )
+    if fixed := posterior.distribution.fixed:
+        raise ValueError(f"`{name}` gives the sites {list(fixed)} no variance. Fit all the sites.")
     if local := local_latents(posterior.target):
         raise ValueError(
             f"Site {local[0]!r} has a latent value for each row, which other rows do not share."
@@ -222,16 +260,21 @@ def gaussian_of(posterior: Any, name: str) -> Gaussian:
     return posterior.distribution
 
 
+def center_of(posterior: Any, name: str) -> Position:
+    """The latent and ``param`` sites at the middle of an argument that must lie in one basin."""
+    check_posterior(posterior, name)
+    if posterior.kind != "point" and not isinstance(posterior.distribution, Gaussian):
+        raise ValueError(
+            f"`{name}` must be a point estimate or hold a Gaussian, since the mean of "
+            f"{posterior!r} may lie between modes. Of an ensemble, take one of the `members`."
+        )
+    target, mean = posterior.target, np.asarray(posterior.distribution.mean)
+    return jax.device_get(target.params) | target.layout.unravel(mean)
+
+
 def refreshed(posterior: Posterior) -> Posterior:
     """The posterior with `Target.refreshed`: call this before the model is traced again."""
     return replace(posterior, target=posterior.target.refreshed())
-
-
-def linearization_center(posterior: Posterior, linearize: bool | None = None) -> Any:
-    """The flat position around which predictions are linearised, or None if they are not."""
-    if not (posterior.kind == "laplace" if linearize is None else linearize):
-        return None
-    return posterior.distribution.mean
 
 
 @compiled

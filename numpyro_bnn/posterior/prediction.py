@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
 from scipy.special import entr, logsumexp
 
 from numpyro_bnn.core.data_checks import check_integers, non_finite_error
@@ -14,6 +15,8 @@ from numpyro_bnn.core.options import as_key, check_count, check_fraction
 from numpyro_bnn.core.sites import Site
 from numpyro_bnn.core.types import Model
 from numpyro_bnn.posterior import mixture
+
+_NO_DRAWS = "A probit prediction has no draws to disagree. Use `logit_variance`, or `probit=False`."
 
 
 class Prediction:
@@ -45,6 +48,10 @@ class Prediction:
     def num_samples(self) -> int:
         """The number of posterior draws in the mixture."""
         return len(jax.tree.leaves(self._stacked)[0])
+
+    @property
+    def _is_finite(self) -> bool:
+        return all(np.isfinite(x).all() for x in jax.tree.leaves(self._stacked))
 
     @cached_property
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
@@ -156,6 +163,36 @@ class Prediction:
     def mutual_information(self) -> np.ndarray:
         """The part of `entropy` that comes from disagreement between the draws."""
         return np.maximum(self.entropy - _average(entr(self._class_probs).sum(axis=-1)), 0)
+
+
+class ProbitPrediction(Prediction):
+    """Class probabilities from each logit's mean over ``sqrt(1 + pi variance / 8)``.
+
+    Attributes:
+        logit_mean: Under the linearised model. An ensemble's has a first axis of members.
+        logit_variance: Likewise.
+    """
+
+    def __init__(self, means: np.ndarray, variances: np.ndarray, site: Site, model: Model) -> None:
+        family = dist.BernoulliLogits if site.family in BERNOULLI else dist.CategoricalLogits
+        logits = means / np.sqrt(1 + np.pi / 8 * variances)
+        like = jax.tree.structure(jax.eval_shape(family, logits[0]))
+        super().__init__(jax.tree.unflatten(like, [logits]), site, model)
+        self.logit_mean, self.logit_variance = (
+            x[0] if len(x) == 1 else x for x in (means, variances)
+        )
+
+    @property
+    def std(self) -> np.ndarray:
+        return np.sqrt(self.mean * (1 - self.mean))
+
+    @property
+    def epistemic_std(self) -> np.ndarray:
+        raise ValueError(_NO_DRAWS)
+
+    @property
+    def mutual_information(self) -> np.ndarray:
+        raise ValueError(_NO_DRAWS)
 
 
 def _average(values: np.ndarray) -> np.ndarray:

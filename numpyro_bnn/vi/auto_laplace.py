@@ -13,9 +13,15 @@ from numpyro_bnn.core.dependence import prior_scale_sites
 from numpyro_bnn.core.options import check_positive
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Batch, Model, Position, Temper
-from numpyro_bnn.curvature.laplace import check_structure, choose_structure, laplace
+from numpyro_bnn.curvature.laplace import laplace
 from numpyro_bnn.curvature.mode import Search, flatten
-from numpyro_bnn.curvature.precision import StructureName
+from numpyro_bnn.curvature.structured import (
+    RANK,
+    Form,
+    StructureName,
+    check_structure,
+    choose_structure,
+)
 from numpyro_bnn.vi.base import Params, TargetGuide
 
 
@@ -28,7 +34,8 @@ class AutoLaplace(TargetGuide):
 
     Args:
         model: A NumPyro model.
-        structure: "dense" or "diag". By default dense, for up to 5,000 values.
+        structure: As for `methods.laplace`.
+        rank: That of "lowrank".
         batch_size: Rows in a minibatch. By default what the model's own plates ask for, or all.
         learning_rate: Adam's, relative to each site's scale.
         temperature: T.
@@ -42,6 +49,7 @@ class AutoLaplace(TargetGuide):
         model: Model,
         *,
         structure: StructureName | None = None,
+        rank: int = RANK,
         batch_size: int | None = None,
         learning_rate: float = descent.LEARNING_RATE,
         temperature: Any = 1.0,
@@ -49,10 +57,10 @@ class AutoLaplace(TargetGuide):
         likelihood: str | Iterable[str] | None = None,
         prefix: str = "auto",
     ) -> None:
-        check_structure(structure)
+        check_structure(structure, rank)
         check_positive("learning_rate", learning_rate)
         super().__init__(model, batch_size, temperature, temper, likelihood, prefix)
-        self._structure, self._learning_rate = structure, learning_rate
+        self._structure, self._rank, self._learning_rate = structure, rank, learning_rate
         self._last: tuple[Any, np.ndarray, Approximation] | None = None
 
     def _site_params(self, params: Params) -> Position:
@@ -62,7 +70,7 @@ class AutoLaplace(TargetGuide):
         return {f"{name}_{self.prefix}_loc": value for name, value in values.items()}
 
     def _initial(self, target: Target, rng_key: jax.Array) -> Params:
-        choose_structure(target, self._structure)
+        choose_structure(target.layout.size, self._structure)
         return self._named(target.init(rng_key))
 
     def _point(self, params: Params) -> Params:
@@ -100,6 +108,6 @@ class AutoLaplace(TargetGuide):
         values = flatten(point)
         if not self._last or self._last[0] is not target.call or np.any(self._last[1] != values):
             search = Search(target, True, max(int(params[self._progress][0]), 1))
-            structure = choose_structure(target, self._structure)
-            self._last = target.call, values, laplace(search, jax.random.key(0), point, structure)
+            form = Form(choose_structure(target.layout.size, self._structure), self._rank)
+            self._last = target.call, values, laplace(search, jax.random.key(0), point, form)
         return self._last[2]

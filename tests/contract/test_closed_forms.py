@@ -7,6 +7,7 @@ import numpyro.distributions as dist
 import pytest
 import scipy.special
 from cases import (
+    LAPLACE,
     METHODS,
     MINIBATCH,
     SAMPLERS,
@@ -63,7 +64,7 @@ def test_strong_correlation_and_unequal_scales(method, key):
     mean, precision = linear_posterior(x, y)
     draws = np.asarray(fit(linear, x, y, method=method).sample(key, 8000)["w"])
     assert_gaussian(draws, mean, precision, method)
-    if method in (*SAMPLERS, "laplace", "von", "gaussian_mixture", "mean_field"):
+    if method in {*SAMPLERS, *LAPLACE, "von", "gaussian_mixture", "mean_field"} - {"laplace_diag"}:
         covariance = np.linalg.inv(precision)
         sd = np.sqrt(np.diag(covariance))
         np.testing.assert_allclose(np.corrcoef(draws.T), covariance / np.outer(sd, sd), atol=0.07)

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from cases import CASES, EMPIRICAL, METHODS, MINIBATCH, codes, fit, reference_draws
+from cases import CASES, EMPIRICAL, LAPLACE, METHODS, MINIBATCH, codes, fit, reference_draws
 
 import numpyro_bnn as bnn
 
@@ -34,7 +34,7 @@ def test_matches_stock_nuts(name, method, key, request):
 
     # These posteriors are nearly uncorrelated, so mean-field methods are held to them too. A mode
     # of a skewed posterior is not its mean.
-    mean_tol = {"map": 0.5, "laplace": 0.3, "laplace_diag": 0.3, "ogn": 0.3}.get(method, 0.2)
+    mean_tol = {"map": 0.5, **dict.fromkeys((*LAPLACE, "ogn"), 0.3)}.get(method, 0.2)
     for site, expected in reference_draws(name).items():
         sd = expected.std(0)
         offset = (draws[site].mean(0) - expected.mean(0)) / sd
@@ -43,6 +43,8 @@ def test_matches_stock_nuts(name, method, key, request):
             ratio = draws[site].std(0) / sd
             np.testing.assert_allclose(ratio, method != "map", atol=0.2, err_msg=site)
     for site, expected in case.params.items():
-        np.testing.assert_allclose(posterior.params[site], expected, atol=0.02)
+        np.testing.assert_allclose(
+            (posterior.members or [posterior])[0].params[site], expected, atol=0.02
+        )
         np.testing.assert_allclose(draws[site], expected, atol=0.02)
     assert found <= set(MAY_REPORT.get(method, ()))

@@ -1,0 +1,86 @@
+"""Checks of SWAG and of an ensemble."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from numpyro_bnn.core.dependence import is_network
+from numpyro_bnn.curvature.mode import flatten
+from numpyro_bnn.diagnostics.findings import Findings
+from numpyro_bnn.diagnostics.modes import check_evidence
+from numpyro_bnn.diagnostics.report import Report
+from numpyro_bnn.diagnostics.variational import check_run
+from numpyro_bnn.posterior import Posterior
+from numpyro_bnn.posterior.posterior import center_of
+
+_MIN_TEMPERATURE = 0.6
+_MAX_CORRELATION = 0.5
+_MAX_RISE = 0.5  # Nats a row.
+
+
+def check_swag(posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
+    """Adds what SWAG's iterates show."""
+    details, target = posterior.details, posterior.target
+    heat, correlation = details["iterate_temperature"], details["snapshot_correlation"]
+    findings.stats |= {"iterate_temperature": heat, "snapshot_correlation": correlation}
+    check_run(posterior, findings)
+    check_evidence(posterior, findings)
+    first, middle, last = details["energies"] / target.num_observations * posterior.temperature
+    findings.stats["loss_change"] = change = last - first
+    if not max(middle, last) - first <= _MAX_RISE:
+        findings.flag(
+            "step_too_large",
+            f"The iterates lose {change:.2g} nats a row against the point where they began.",
+            "Lower `learning_rate`, or use larger batches.",
+        )
+    if held := [name for name in details["evidence_sites"] if name in target.layout.names]:
+        findings.notes.append(f"The sites {held} are set by the evidence, and have no variance.")
+    if is_network(target):
+        findings.notes.append(
+            "A network's iterates are colder than its posterior, and still wander. Their Gaussian "
+            "describes the optimiser's path in one basin: score it on held-out rows."
+        )
+        return
+    if not heat >= _MIN_TEMPERATURE:
+        findings.flag(
+            "iterates_too_cold",
+            f"The iterates have only about {heat:.0%} of the posterior's variance.",
+            "Raise `learning_rate`, use smaller batches, or use `laplace`.",
+        )
+    if not correlation <= _MAX_CORRELATION:
+        findings.flag(
+            "iterates_drift",
+            f"Successive snapshots have a correlation of {correlation:.2f}, so they have not "
+            "settled.",
+            "Raise `num_steps`, or use larger batches.",
+        )
+    findings.notes.append("Iterates understate the variance of correlated values.")
+
+
+def check_ensemble(
+    posterior: Posterior,
+    rng_key: jax.Array,
+    findings: Findings,
+    diagnose: Callable[[Posterior, jax.Array], Report],
+) -> None:
+    """Adds each kind of problem that any member has, and each statistic's mean over them."""
+    members = posterior.members
+    reports = [diagnose(x, jax.random.fold_in(rng_key, i)) for i, x in enumerate(members)]
+    for name in reports[0].stats:
+        findings.stats[name] = float(np.mean([x.stats.get(name, np.nan) for x in reports]))
+    problems = [(i, problem) for i, report in enumerate(reports) for problem in report.problems]
+    for code in dict.fromkeys(problem.code for _, problem in problems):
+        numbers, found = zip(*((i, x) for i, x in problems if x.code == code), strict=True)
+        findings.flag(code, f"In the members {list(numbers)}: {found[0].message}", found[0].advice)
+    if members[0].kind == "point":
+        points = np.stack([flatten(center_of(member, "member")) for member in members])
+        if np.linalg.norm(points.std(axis=0)) <= 1e-2 * np.linalg.norm(points.mean(axis=0)):
+            findings.flag(
+                "members_coincide",
+                "The members all found the same point, so the ensemble has no uncertainty.",
+                "Use `laplace` or a sampler for a model with one mode.",
+            )
+    else:
+        findings.notes += dict.fromkeys(note for report in reports for note in report.notes)
+    findings.notes.append("The members have equal weights, whatever the mass of their basins.")

@@ -1,0 +1,88 @@
+"""`Kronecker`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Kronecker:
+    """The weights of one layer, as a matrix W of inputs by outputs whose last row is any bias.
+
+    With E standard normal, ``W = diag(input_scale) A (E / sqrt(precision)) G' diag(output_scale)``
+    for orthogonal A and G. The scales are the prior's, so that it is white where A and G are found.
+
+    Attributes:
+        input_axes: A.
+        output_axes: G.
+        precision: Of shape (inputs, outputs).
+        has_bias: Whether the vector ends with a bias.
+        outputs_first: Whether the vector holds the weights as outputs by inputs.
+    """
+
+    input_axes: Any
+    output_axes: Any
+    input_scale: Any
+    output_scale: Any
+    precision: Any
+    has_bias: bool = field(default=False, metadata=_STATIC)
+    outputs_first: bool = field(default=False, metadata=_STATIC)
+
+    @property
+    def roots(self) -> tuple[jax.Array, jax.Array]:
+        """A and G, each with its scale."""
+        return (
+            self.input_scale[:, None] * self.input_axes,
+            self.output_scale[:, None] * self.output_axes,
+        )
+
+    def _matrix(self, vectors: jax.Array) -> jax.Array:
+        (height, width), leading = self.precision.shape, vectors.shape[:-1]
+        if not self.outputs_first:
+            return vectors.reshape(*leading, height, width)
+        count = (height - self.has_bias) * width
+        weights = vectors[..., :count].reshape(*leading, width, height - self.has_bias).mT
+        bias = vectors[..., count:].reshape(*leading, int(self.has_bias), width)
+        return jnp.concatenate([weights, bias], axis=-2)
+
+    def _vector(self, matrices: jax.Array) -> jax.Array:
+        leading = matrices.shape[:-2]
+        if not self.outputs_first:
+            return matrices.reshape(*leading, self.precision.size)
+        height = len(self.precision) - self.has_bias
+        parts = matrices[..., :height, :].mT, matrices[..., height:, :]
+        return jnp.concatenate([jax.lax.collapse(part, part.ndim - 2) for part in parts], axis=-1)
+
+    def color(self, noise: jax.Array) -> jax.Array:
+        matrices = noise.reshape(*noise.shape[:-1], *self.precision.shape)
+        left, right = self.roots
+        return self._vector(_between(left.T, matrices / jnp.sqrt(self.precision), right.T))
+
+    def whiten(self, offset: jax.Array) -> jax.Array:
+        matrices = self._matrix(offset) / self.input_scale[:, None] / self.output_scale
+        rotated = _between(self.input_axes, matrices, self.output_axes)
+        return (rotated * jnp.sqrt(self.precision)).reshape(offset.shape)
+
+    def whiten_gradient(self, gradient: jax.Array) -> jax.Array:
+        left, right = self.roots
+        rotated = _between(left, self._matrix(gradient), right)
+        return (rotated / jnp.sqrt(self.precision)).reshape(gradient.shape)
+
+    def variance(self) -> jax.Array:
+        left, right = self.roots
+        return self._vector(_between(left.T**2, 1 / self.precision, right.T**2))
+
+    def log_det(self) -> jax.Array:
+        height, width = self.precision.shape
+        scales = width * jnp.log(self.input_scale).sum() + height * jnp.log(self.output_scale).sum()
+        return 2 * scales - jnp.sum(jnp.log(self.precision))
+
+
+def _between(left: jax.Array, matrices: jax.Array, right: jax.Array) -> jax.Array:
+    """``left' M right`` for each matrix M."""
+    return jnp.einsum("ia,...io,ob->...ab", left, matrices, right, precision="highest")

@@ -1,0 +1,110 @@
+"""`swag`."""
+
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from numpyro_bnn.core.dependence import is_network, prior_scale_sites
+from numpyro_bnn.core.loop import progress
+from numpyro_bnn.core.options import check_choice, check_count, check_positive
+from numpyro_bnn.core.sites import ModelError
+from numpyro_bnn.core.target import Target
+from numpyro_bnn.curvature import iterates
+from numpyro_bnn.curvature.evidence import maximize_evidence
+from numpyro_bnn.curvature.mode import Search, default_num_steps
+from numpyro_bnn.methods.method import Method
+from numpyro_bnn.methods.starts import Start, check_start, descend
+from numpyro_bnn.posterior import Posterior
+from numpyro_bnn.posterior.stock import approximation_fields
+
+_NETWORK_RATE = 0.03
+_CHEAP_STEPS = 4e8  # Steps times values times rows of a batch that cost next to nothing.
+
+
+def swag(
+    structure: Literal["lowrank", "diag"] = "lowrank",
+    *,
+    num_steps: int | None = None,
+    rank: int = 20,
+    learning_rate: float | None = None,
+    start: Start = None,
+) -> Method:
+    """A Gaussian fitted to the iterates of SGD around a mode. It needs minibatches for their noise.
+
+    Without ``batch_size``, a batch is an eighth of the rows, and at most 128.
+
+    Args:
+        structure: "lowrank" for half the iterates' variances and half the covariance of ``rank``
+            snapshots; "diag" for the variances alone.
+        num_steps: Adam takes half of them to the mode, unless there is a ``start``. By default
+            twice those of `map_estimate`, or up to 40,000 if they are cheap.
+        rank: How many snapshots are kept.
+        learning_rate: The longest step of a value, relative to its site's scale. By default 0.03
+            in a network and else 1. Steps are shorter where they give the posterior's spread.
+        start: As for `map_estimate`.
+    """
+    check_choice("structure", structure, ("lowrank", "diag"))
+    check_walk(num_steps, rank, learning_rate, start)
+
+    def run(target: Target, rng_key: jax.Array, progress_bar: bool) -> Posterior:
+        target, moments, details = walk(
+            target, rng_key, progress_bar, num_steps, rank, learning_rate, start
+        )
+        history = details.pop("history")
+        fitted = iterates.approximation(target, moments, details, structure == "diag")
+        return Posterior(**approximation_fields(fitted), history=history)
+
+    return Method("swag", run)
+
+
+def check_walk(num_steps: int | None, rank: int, learning_rate: float | None, start: Start) -> None:
+    """Checks the options of `walk`."""
+    check_count("rank", rank, 2)
+    check_count("num_steps", num_steps, 2 * iterates.least_steps(rank), optional=True)
+    check_positive("learning_rate", learning_rate, optional=True)
+    check_start(start)
+
+
+def walk(
+    target: Target,
+    rng_key: jax.Array,
+    progress_bar: bool,
+    num_steps: int | None,
+    rank: int,
+    learning_rate: float | None,
+    start: Start,
+) -> tuple[Target, iterates.Moments, dict[str, Any]]:
+    """Descends to a mode and collects iterates there. The target has its fitted ``param`` sites."""
+    target.require_latents("SWAG")
+    if target.batching is None:
+        try:
+            target = target.minibatched(int(np.clip(target.num_observations // 8, 1, 128)))
+        except ModelError as error:
+            raise ModelError(f"SWAG takes its spread from minibatches. {error}") from error
+    if target.batching is None:
+        raise ModelError("SWAG takes its spread from minibatches, so it needs several rows.")
+    cheap = _CHEAP_STEPS / (target.layout.size * target.batching.groups[0][2])
+    total = num_steps or int(
+        max(2 * default_num_steps(target), min(cheap, 40_000), 2 * iterates.least_steps(rank))
+    )
+    search = Search(target, True, total // 2 if start is None else 0)
+    descent_key, evidence_key, walk_key = jax.random.split(rng_key, 3)
+    held = prior_scale_sites(target)
+    with progress(total, "swag", progress_bar) as bar:
+        point, history = descend(search, descent_key, start, held, bar)
+        marginal = maximize_evidence(search, evidence_key, point, held) if held else None
+        point = marginal.point if marginal else point
+        moments, details = iterates.collect(
+            target,
+            walk_key,
+            point,
+            held,
+            num_steps=total - search.num_steps,
+            rank=rank,
+            learning_rate=learning_rate or (_NETWORK_RATE if is_network(target) else 1.0),
+            bar=bar,
+        )
+    details |= {"evidence_offset": marginal.offset} if marginal else {}
+    details["history"] = np.concatenate([history, details["history"]])
+    return target.with_params(point), moments, details
