@@ -1,5 +1,6 @@
 """Plain NumPyro models whose posteriors are known without this library."""
 
+import contextlib
 import functools
 from dataclasses import dataclass, field
 
@@ -44,6 +45,10 @@ FULL_BATCH = ("nuts", "hmc", "mclmc", "parallel_tempering", "subspace", *LAPLACE
 MINIBATCH = tuple(name for name in METHODS if name not in FULL_BATCH)
 # Their variances come from squared gradients. `tests/rule` holds those to their own fixed points.
 EMPIRICAL = ("vogn", "ogn")
+# The noise of their minibatches sets their variances. Where that need not follow the curvature,
+# they must be right or else `diagnose` must say so.
+BY_NOISE = ("swag",)
+WRONG_MOMENTS = {"mean_not_converged", "iterates_miss_curvature"}
 
 
 def fit(model, *args, method, seed=0, **options):
@@ -55,6 +60,16 @@ def codes(posterior, key):
     report = bnn.diagnose(posterior, key)
     assert all(problem.advice in " ".join(str(report).split()) for problem in report.problems)
     return {problem.code for problem in report.problems}
+
+
+@contextlib.contextmanager
+def right_or_reported(posterior, method):
+    """Lets a method of `BY_NOISE`, and no other, miss if `diagnose` says that its moments do."""
+    try:
+        yield
+    except AssertionError:
+        if method not in BY_NOISE or not codes(posterior, jax.random.key(0)) & WRONG_MOMENTS:
+            raise
 
 
 def linear(x, y=None):

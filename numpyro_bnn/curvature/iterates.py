@@ -24,7 +24,8 @@ from numpyro_bnn.curvature.mode import Search
 from numpyro_bnn.linalg import Diagonal, Gaussian, LowRank
 
 _MEMORY = 0.99  # Of the mean squared gradient.
-_SNAPSHOTS = 400
+_SNAPSHOTS = 400, 10_000  # Of a large model, and of a small one.
+_NUMBERS_SEEN = 1e6  # Snapshots times values, between those.
 _BURN_IN = 0.2
 _LEAST_SPREAD = 1e-6  # Of a value's size: about what float32 resolves.
 
@@ -55,7 +56,10 @@ class Moments(NamedTuple):
         offset, count = vector - self.origin, self.count + 1
         mean = self.mean + (offset - self.mean) / count
         squares = self.squares + (offset - self.mean) * (offset - mean)
-        columns = self.columns.at[self.count * len(self.columns) // total].set(offset)
+        # Columns come from odd and even steps by turns, so that `is_swinging` can tell.
+        place = self.count * len(self.columns) // total
+        is_due = ((self.count - place) % 2 == 0) | (total < 2 * len(self.columns))
+        columns = self.columns.at[place].set(jnp.where(is_due, offset, self.columns[place]))
         return Moments(self.origin, count, mean, squares, columns)
 
     @property
@@ -64,14 +68,42 @@ class Moments(NamedTuple):
         centered = np.asarray(self.columns, float) - np.asarray(self.mean, float)
         return centered / np.sqrt(len(centered) - 1)
 
-    def gaussian(self, is_diagonal: bool, units: Any = 0.0) -> Gaussian:
-        """The variances alone, or half of them and half of D'D. ``units`` keeps them positive."""
+    @property
+    def correlations(self) -> np.ndarray:
+        """Each value's correlation between one column and the next."""
+        rows = self.deviations
+        return np.sum(rows[1:] * rows[:-1], axis=0) / np.maximum(np.sum(rows**2, axis=0), 1e-100)
+
+    @property
+    def is_swinging(self) -> np.ndarray:
+        """Which values only change sides at each step, as those with no gradient noise do.
+
+        Their variances are right, but all of them would seem perfectly correlated.
+        """
+        return self.correlations < -0.8
+
+    def gaussian(self, is_diagonal: bool, units: Any = 0.0, given: Any = 0.0) -> Gaussian:
+        """The variances of all the snapshots, alone or with half the correlations of the columns.
+
+        Twenty columns alone would miss each variance by a third.
+
+        Args:
+            is_diagonal: Whether to leave the correlations out.
+            units: Each value's scale, which keeps its variance positive.
+            given: The variances of values that did not move.
+        """
         mean = np.asarray(self.origin) + np.asarray(self.mean)
         least = (_LEAST_SPREAD * np.maximum(np.abs(mean), units, dtype=float)) ** 2
-        variance = np.maximum(np.asarray(self.squares, float) / (int(self.count) - 1), least)
+        variance = np.maximum(
+            np.asarray(self.squares, float) / (int(self.count) - 1) + given, least
+        )
         if is_diagonal:
             return jax.device_put(Gaussian(mean, Diagonal((1 / variance).astype(mean.dtype))))
-        structure = LowRank.from_covariance(variance / 2, self.deviations / np.sqrt(2))
+        rows = self.deviations
+        lengths = np.linalg.norm(rows, axis=0)
+        shared = variance / 2 * ((lengths > 0) & ~self.is_swinging)
+        rows *= np.sqrt(shared) / np.maximum(lengths, 1e-100)
+        structure = LowRank.from_covariance(variance - shared, rows)
         return Gaussian(jnp.asarray(mean), structure)
 
 
@@ -88,6 +120,8 @@ class _Walk(NamedTuple):
 def _snapshot(walk: _Walk, state: tuple[Any, Position, Position, Moments]) -> tuple[Any, Any]:
     """Steps up to the next snapshot. Its record is the energy, the temperature and lost steps."""
     target, (turn, position, squares, moments) = walk.target, state
+    # Gradients vanish at a mode, so the first steps would all be as long as they may.
+    warmth = jnp.minimum(2 * (turn + 1) / (walk.burn_in + 1), 1)
 
     def step(i: jax.Array, carry: Any) -> Any:
         position, squares, energies, lost = carry
@@ -97,7 +131,7 @@ def _snapshot(walk: _Walk, state: tuple[Any, Position, Position, Moments]) -> tu
         gradient, share = finite(gradient), jnp.maximum(1 / (i + 1), 1 - _MEMORY)
         squares = jax.tree.map(lambda v, g: v + share * (g**2 - v), squares, gradient)
         moved = {
-            name: x - jnp.minimum(2 * root, walk.limits[name]) * (root * gradient[name])
+            name: x - jnp.minimum(2 * root, warmth * walk.limits[name]) * (root * gradient[name])
             for name, x in position.items()
             if name not in walk.held
             for root in [jax.lax.rsqrt(squares[name] + 1e-24)]
@@ -137,7 +171,8 @@ def collect(
 ) -> tuple[Moments, dict[str, Any]]:
     """Walks from a mode for ``num_steps``, with the ``held`` sites fixed."""
     target, layout = target.with_params(point), target.layout
-    count = min(num_steps, max(_SNAPSHOTS, least_steps(rank)))
+    wanted = int(np.clip(_NUMBERS_SEEN / layout.size, *_SNAPSHOTS))
+    count = min(num_steps, max(wanted, least_steps(rank)))
     stride = num_steps // count
     stride -= stride % 2 == 0  # A stiff value changes sides at each step.
     count, scales = num_steps // stride, target.step_scales()
@@ -162,14 +197,12 @@ def collect(
     moments = jax.device_get(moments)
     if not np.isfinite(moments.squares).all():
         raise ModelError("SWAG's iterates are not finite. Lower `learning_rate`.")
-    whitened = moments.deviations / np.sqrt(np.maximum(moments.squares, 1e-30, dtype=float))
+    correlations = moments.correlations[(moments.squares > 0) & ~moments.is_swinging]
     search, mean = Search(target, True, 0), layout.unravel(moments.origin + moments.mean)
     details = {
         "evidence_sites": held,
         "iterate_temperature": float(heats[burn_in:].mean()),
-        "snapshot_correlation": float(
-            np.sum(whitened[1:] * whitened[:-1]) / max(np.sum(whitened**2), 1e-30)
-        ),
+        "snapshot_correlation": float(correlations.mean()) if correlations.size else 0.0,
         "energies": np.array([search.evaluate(x)[0] for x in (position, mean, last)]),
         "progress": np.array([num_steps, num_steps, int(lost.sum())]),
     }
@@ -189,5 +222,9 @@ def approximation(
     units = np.repeat(
         [scales[n] for n in layout.names], [np.prod(s, dtype=int) for s in layout.shapes]
     )
-    name = "swag (diag)" if is_diagonal else "swag"
-    return Approximation(target, moments.gaussian(is_diagonal, units), name, "swag", details)
+    given, details = np.zeros(layout.size), dict(details)
+    for name, variances in details.pop("evidence_variances", {}).items():
+        if name in layout.names:
+            given[layout.slices[name]] = variances
+    gaussian = moments.gaussian(is_diagonal, units, given)
+    return Approximation(target, gaussian, "swag" + " (diag)" * is_diagonal, "swag", details)

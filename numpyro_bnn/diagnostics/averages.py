@@ -4,19 +4,22 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+import scipy.stats
 
 from numpyro_bnn.core.dependence import is_network
 from numpyro_bnn.curvature.mode import flatten
 from numpyro_bnn.diagnostics.findings import Findings
 from numpyro_bnn.diagnostics.modes import check_evidence
 from numpyro_bnn.diagnostics.report import Report
-from numpyro_bnn.diagnostics.variational import check_run
+from numpyro_bnn.diagnostics.variational import _bias, _statistics, check_run
+from numpyro_bnn.linalg import Diagonal, Gaussian
 from numpyro_bnn.posterior import Posterior
 from numpyro_bnn.posterior.posterior import center_of
 
 _MIN_TEMPERATURE = 0.6
 _MAX_CORRELATION = 0.5
 _MAX_RISE = 0.5  # Nats a row.
+_MAX_MEAN_ERROR, _MAX_VARIANCE_ERROR = 0.15, 0.25
 
 
 def check_swag(posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
@@ -28,14 +31,16 @@ def check_swag(posterior: Posterior, rng_key: jax.Array, findings: Findings) -> 
     check_evidence(posterior, findings)
     first, middle, last = details["energies"] / target.num_observations * posterior.temperature
     findings.stats["loss_change"] = change = last - first
-    if not max(middle, last) - first <= _MAX_RISE:
+    # A posterior's own draws lie about half a nat above the mode for each value.
+    usual = 0 if is_network(target) else (target.layout.size + 4) * posterior.temperature
+    if not max(middle, last) - first <= _MAX_RISE + usual / target.num_observations:
         findings.flag(
             "step_too_large",
             f"The iterates lose {change:.2g} nats a row against the point where they began.",
             "Lower `learning_rate`, or use larger batches.",
         )
     if held := [name for name in details["evidence_sites"] if name in target.layout.names]:
-        findings.notes.append(f"The sites {held} are set by the evidence, and have no variance.")
+        findings.notes.append(f"The sites {held} take their Gaussian from the evidence.")
     if is_network(target):
         findings.notes.append(
             "A network's iterates are colder than its posterior, and still wander. Their Gaussian "
@@ -55,7 +60,58 @@ def check_swag(posterior: Posterior, rng_key: jax.Array, findings: Findings) -> 
             "settled.",
             "Raise `num_steps`, or use larger batches.",
         )
+    _check_moments(posterior, rng_key, findings)
     findings.notes.append("Iterates understate the variance of correlated values.")
+
+
+def _check_moments(posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
+    """Holds each mean and variance to those of the best diagonal Gaussian, measured afresh.
+
+    The iterates have them only if the noise of a minibatch's gradient follows the curvature.
+    """
+    target, held, layout = posterior.target, posterior.distribution, posterior.target.layout
+    assert isinstance(held, Gaussian)
+    walked = [name for name in layout.names if name not in posterior.details["evidence_sites"]]
+    if not walked:
+        return
+    places, variance = layout.indices(walked), np.asarray(held.variance())
+    precision = 1e12 / variance  # The other sites stay where they were during the walk.
+    precision[places] = 1 / variance[places]
+    if layout.size * target.num_observations <= 1e8:
+        target = target.with_all_rows()
+    count = 4000 if layout.size * target.num_observations <= 1e6 else 512
+    means = _statistics(target, Gaussian(held.mean, Diagonal(precision)), rng_key, count)[..., 0]
+    if not np.isfinite(means[..., places]).all():
+        findings.flag(
+            "not_finite",
+            "The model's gradient is not finite at some draws.",
+            "Constrain the sites that must stay in a range, or use a sampler.",
+        )
+        return
+    errors = [{n: _error(means[:, i, layout.slices[n]]) for n in walked} for i in range(2)]
+    first, second = (max(walked, key=of_sites.__getitem__) for of_sites in errors)
+    findings.stats |= {"mean_error": errors[0][first], "variance_error": errors[1][second]}
+    if errors[0][first] > _MAX_MEAN_ERROR:
+        findings.flag(
+            "mean_not_converged",
+            f"A mean of site {first!r} is about {errors[0][first]:.2g} standard deviations off.",
+            "Raise `num_steps`, or use larger batches.",
+        )
+    if errors[1][second] > _MAX_VARIANCE_ERROR:
+        findings.flag(
+            "iterates_miss_curvature",
+            f"A variance of site {second!r} misses the curvature by {errors[1][second]:.0%} or "
+            "more.",
+            "The noise of the minibatches is no guide to this posterior. Use `laplace`, `ivon` or "
+            "a sampler.",
+        )
+
+
+def _error(means: np.ndarray) -> float:
+    """A lower bound on a site's largest error, from its estimates by several groups of draws."""
+    groups, size = means.shape
+    margin = scipy.stats.t.isf(0.05 / size, groups - 1) * means.std(axis=0, ddof=1) / groups**0.5
+    return max(float(np.max(np.abs(means.mean(axis=0)) - margin)), _bias(means)[1])
 
 
 def check_ensemble(

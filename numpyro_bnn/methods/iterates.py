@@ -11,14 +11,14 @@ from numpyro_bnn.core.options import check_choice, check_count, check_positive
 from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.curvature import iterates
-from numpyro_bnn.curvature.evidence import maximize_evidence
-from numpyro_bnn.curvature.mode import Search, default_num_steps
+from numpyro_bnn.curvature.evidence import Marginal, maximize_evidence
+from numpyro_bnn.curvature.mode import Search, default_num_steps, flatten
 from numpyro_bnn.methods.method import Method
 from numpyro_bnn.methods.starts import Start, check_start, descend
 from numpyro_bnn.posterior import Posterior
 from numpyro_bnn.posterior.stock import approximation_fields
 
-_NETWORK_RATE = 0.03
+_NETWORK_RATE, _PLAIN_RATE = 0.03, 4.0
 _CHEAP_STEPS = 4e8  # Steps times values times rows of a batch that cost next to nothing.
 
 
@@ -38,10 +38,10 @@ def swag(
         structure: "lowrank" for half the iterates' variances and half the covariance of ``rank``
             snapshots; "diag" for the variances alone.
         num_steps: Adam takes half of them to the mode, unless there is a ``start``. By default
-            twice those of `map_estimate`, or up to 40,000 if they are cheap.
+            twice those of `map_estimate`; if they are cheap, SGD gets up to 1,000 epochs.
         rank: How many snapshots are kept.
         learning_rate: The longest step of a value, relative to its site's scale. By default 0.03
-            in a network and else 1. Steps are shorter where they give the posterior's spread.
+            in a network and else 4. Steps are shorter where they give the posterior's spread.
         start: As for `map_estimate`.
     """
     check_choice("structure", structure, ("lowrank", "diag"))
@@ -85,10 +85,13 @@ def walk(
     if target.batching is None:
         raise ModelError("SWAG takes its spread from minibatches, so it needs several rows.")
     cheap = _CHEAP_STEPS / (target.layout.size * target.batching.groups[0][2])
+    # The iterates forget their past in about an epoch, so the mean's error is 1 / sqrt(epochs).
+    ample = np.clip(1000 * target.batches_per_epoch, 40_000, 400_000)
     total = num_steps or int(
-        max(2 * default_num_steps(target), min(cheap, 40_000), 2 * iterates.least_steps(rank))
+        max(2 * default_num_steps(target), min(cheap, ample), 2 * iterates.least_steps(rank))
     )
-    search = Search(target, True, total // 2 if start is None else 0)
+    descent = total // 2 if num_steps else min(total // 2, max(default_num_steps(target), 5000))
+    search = Search(target, True, descent if start is None else 0)
     descent_key, evidence_key, walk_key = jax.random.split(rng_key, 3)
     held = prior_scale_sites(target)
     with progress(total, "swag", progress_bar) as bar:
@@ -102,9 +105,18 @@ def walk(
             held,
             num_steps=total - search.num_steps,
             rank=rank,
-            learning_rate=learning_rate or (_NETWORK_RATE if is_network(target) else 1.0),
+            learning_rate=learning_rate or (_NETWORK_RATE if is_network(target) else _PLAIN_RATE),
             bar=bar,
         )
-    details |= {"evidence_offset": marginal.offset} if marginal else {}
+    if marginal:
+        details["evidence_offset"] = marginal.offset
+        details["evidence_variances"] = _variances(marginal, sorted(held))
     details["history"] = np.concatenate([history, details["history"]])
     return target.with_params(point), moments, details
+
+
+def _variances(marginal: Marginal, names: list[str]) -> dict[str, np.ndarray]:
+    """The flat variances that the evidence's curvature gives the sites that it sets."""
+    root, sizes = marginal.root, [len(flatten(marginal.point[name])) for name in names]
+    variances = root**-2.0 if root.ndim == 1 else np.sum(np.linalg.inv(root) ** 2, axis=0)
+    return dict(zip(names, np.split(variances, np.cumsum(sizes)[:-1]), strict=True))

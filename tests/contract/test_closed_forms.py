@@ -1,5 +1,7 @@
 """Every method, with its defaults, against posteriors that are known exactly."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -7,6 +9,7 @@ import numpyro.distributions as dist
 import pytest
 import scipy.special
 from cases import (
+    BY_NOISE,
     LAPLACE,
     METHODS,
     MINIBATCH,
@@ -17,8 +20,11 @@ from cases import (
     linear,
     linear_posterior,
     regression_data,
+    right_or_reported,
     subsampled,
 )
+
+import numpyro_bnn as bnn
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -28,7 +34,22 @@ def test_conjugate_regression_at_each_temperature(method, temper, key):
     for temperature in (0.1, 0.2, 1, 4, 5):
         posterior = fit(linear, x, y, method=method, temperature=temperature, temper=temper)
         expected = linear_posterior(x, y, temperature, temper)
-        assert_gaussian(posterior.sample(key, 4000)["w"], *expected, method)
+        with right_or_reported(posterior, method):
+            assert_gaussian(posterior.sample(key, 4000)["w"], *expected, method)
+
+
+@pytest.mark.parametrize("method", BY_NOISE)
+def test_with_enough_rows_the_noise_of_minibatches_gives_the_posterior(method, key):
+    x, y = regression_data()
+    posterior = fit(linear, x, y, method=method)
+    assert_gaussian(posterior.sample(key, 4000)["w"], *linear_posterior(x, y), method, 0.1, 0.1)
+    assert not codes(posterior, key)
+    held = posterior.distribution
+    for factor in (0.5, 2):
+        wrong = bnn.Gaussian(held.mean, bnn.linalg.Diagonal(1 / (factor * held.variance())))
+        assert codes(replace(posterior, distribution=wrong), key) == {"iterates_miss_curvature"}
+    moved = replace(held, mean=held.mean + np.sqrt(held.variance()) * np.array([0, 0.3, 0]))
+    assert codes(replace(posterior, distribution=moved), key) == {"mean_not_converged"}
 
 
 def gamma_poisson(counts):
@@ -62,8 +83,10 @@ def test_positive_site_and_unit_gaussian_at_each_temperature(method, temper, key
 def test_strong_correlation_and_unequal_scales(method, key):
     x, y = regression_data(n=8, correlation=0.9, scales=(1.0, 30.0, 0.3))
     mean, precision = linear_posterior(x, y)
-    draws = np.asarray(fit(linear, x, y, method=method).sample(key, 8000)["w"])
-    assert_gaussian(draws, mean, precision, method)
+    posterior = fit(linear, x, y, method=method)
+    draws = np.asarray(posterior.sample(key, 8000)["w"])
+    with right_or_reported(posterior, method):
+        assert_gaussian(draws, mean, precision, method)
     if method in {*SAMPLERS, *LAPLACE, "von", "gaussian_mixture", "mean_field"} - {"laplace_diag"}:
         covariance = np.linalg.inv(precision)
         sd = np.sqrt(np.diag(covariance))

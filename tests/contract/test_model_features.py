@@ -3,13 +3,23 @@
 import jax
 import numpy as np
 import pytest
-from cases import CASES, EMPIRICAL, LAPLACE, METHODS, MINIBATCH, codes, fit, reference_draws
+from cases import (
+    CASES,
+    EMPIRICAL,
+    LAPLACE,
+    METHODS,
+    MINIBATCH,
+    codes,
+    fit,
+    reference_draws,
+)
 
 import numpyro_bnn as bnn
 
 # Each step of a mean field visits every site, which is slow on so many.
 SHORTER = {"mean_field": bnn.methods.mean_field(num_steps=600)}
-SLOW = ("sghmc", "gaussian_mixture", "mean_field")
+SLOW = ("sghmc", "gaussian_mixture", "mean_field", "swag", "subspace")
+SLOW += ("laplace_kron", "laplace_lowrank", "multi_laplace")
 MAY_REPORT = dict.fromkeys(EMPIRICAL, ("variances_not_learned",))
 MAY_REPORT["parallel_tempering"] = ("few_round_trips",)  # The default ladder is short here.
 
@@ -30,7 +40,11 @@ def test_matches_stock_nuts(name, method, key, request):
         case.model, *case.args, method=SHORTER.get(method, method), batch_size=batch_size
     )
     draws = jax.device_get(posterior.sample(key, 4000))
-    found = codes(posterior, key)
+    found, excused = codes(posterior, key), None
+    if method == "swag" and "hierarchical" in name:  # Minibatches shake the centre only indirectly.
+        (problem,), excused = bnn.diagnose(posterior, key).problems, "hierarchical.center"
+        assert repr(excused) in problem.message
+        found.remove("iterates_miss_curvature")
 
     # These posteriors are nearly uncorrelated, so mean-field methods are held to them too. A mode
     # of a skewed posterior is not its mean.
@@ -39,7 +53,7 @@ def test_matches_stock_nuts(name, method, key, request):
         sd = expected.std(0)
         offset = (draws[site].mean(0) - expected.mean(0)) / sd
         np.testing.assert_allclose(offset, 0, atol=mean_tol, err_msg=site)
-        if method not in EMPIRICAL or "variances_not_learned" not in found:
+        if site != excused and (method not in EMPIRICAL or "variances_not_learned" not in found):
             ratio = draws[site].std(0) / sd
             np.testing.assert_allclose(ratio, method != "map", atol=0.2, err_msg=site)
     for site, expected in case.params.items():

@@ -28,8 +28,9 @@ def test_swag_keeps_a_small_spread_around_a_large_mean_in_float32(center):
         moments = add(moments, snapshot, 400)
     exact = snapshots.astype(float)
     np.testing.assert_allclose(moments.gaussian(True).variance(), exact.var(0, ddof=1), rtol=1e-4)
-    columns = exact[19::20] - exact.mean(0)
-    expected = (np.diag(exact.var(0, ddof=1)) + columns.T @ columns / 19) / 2
+    columns = exact[np.arange(18, 400, 20) + np.arange(20) % 2] - exact.mean(0)
+    columns *= exact.std(0, ddof=1) / np.linalg.norm(columns, axis=0)
+    expected = (np.diag(exact.var(0, ddof=1)) + columns.T @ columns) / 2
     np.testing.assert_allclose(moments.gaussian(False).covariance(), expected, atol=1e-8)
 
 
@@ -39,6 +40,17 @@ def test_swag_says_when_its_iterates_are_too_cold_and_refuses_a_model_without_ro
     assert "iterates_too_cold" in codes(cold, key)
     with pytest.raises(ValueError, match="SWAG takes its spread from minibatches"):
         fit(lambda: numpyro.sample("w", dist.Normal()), method=methods.swag())
+
+
+def test_swag_does_not_tie_together_values_that_get_no_gradient_noise(key):
+    def model(x, y):
+        numpyro.sample("unused", dist.Normal().expand([4]))
+        linear(x, y)
+
+    posterior = fit(model, *regression_data(), method="swag")
+    draws = posterior.sample(key, 4000)["unused"]
+    np.testing.assert_allclose(np.cov(draws.T), np.eye(4), atol=0.1)
+    assert not codes(posterior, key)
 
 
 def two_basins(x, y=None):
