@@ -2,7 +2,8 @@
 
 from numpyro_bnn.gp.kernels._base import Constant, Kernel
 from numpyro_bnn.gp.kernels._base import as_kernel as as_kernel
-from numpyro_bnn.gp.kernels._dense import ArcSine
+from numpyro_bnn.gp.kernels._convolutional import ConvNNGP
+from numpyro_bnn.gp.kernels._dense import NNGP, NTK, ArcSine
 from numpyro_bnn.gp.kernels._linear import Linear
 from numpyro_bnn.gp.kernels._spectral import SpectralMixture
 from numpyro_bnn.gp.kernels._stationary import (
@@ -15,9 +16,12 @@ from numpyro_bnn.gp.kernels._stationary import (
 )
 
 __all__ = [
+    "NNGP",
+    "NTK",
     "RBF",
     "ArcSine",
     "Constant",
+    "ConvNNGP",
     "Kernel",
     "Linear",
     "Matern12",

@@ -1,10 +1,9 @@
 """The kernels of infinitely wide dense networks."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.options import check_choice, check_count
@@ -46,3 +45,81 @@ class ArcSine(Kernel):
     @compiled
     def _diag(self, x: jax.Array) -> jax.Array:
         return self._output(of_rows(self._scaled(x)))
+
+
+class Network(Kernel):
+    """The options that the kernels of deep networks share."""
+
+    static: ClassVar[tuple[str, ...]] = ("depth", "activation")
+
+    def __init__(
+        self,
+        depth: int = 1,
+        activation: str = "relu",
+        weight_scale: Any = HE_SCALE,
+        bias_scale: Any = 1.0,
+    ) -> None:
+        check_count("depth", depth, 0)
+        check_choice("activation", activation, ACTIVATIONS)
+        self.depth, self.activation = int(depth), activation
+        self.weight_scale = hyperparameter("weight_scale", weight_scale, "non-negative")
+        self.bias_scale = hyperparameter("bias_scale", bias_scale, "non-negative")
+
+    def _affine(self, inputs: Moments, fan_in: int = 1) -> Moments:
+        return affine(inputs, self.weight_scale**2 / fan_in, self.bias_scale**2)
+
+
+class Dense(Network):
+    """A kernel of a network of dense layers."""
+
+    def _output(self, covariance: jax.Array, tangent: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def _propagate(self, inputs: Moments, width: int) -> jax.Array:
+        def layer(state: tuple[Moments, jax.Array], _: None) -> Any:
+            hidden, slopes = ACTIVATIONS[self.activation](state[0])
+            output = self._affine(hidden)
+            return (output, output.product + self.weight_scale**2 * slopes * state[1]), None
+
+        first = self._affine(inputs, width)
+        # Layers written out fuse into one pass, but many take long to compile.
+        (last, tangent), _ = jax.lax.scan(
+            layer, (first, first.product), length=self.depth, unroll=self.depth <= 1
+        )
+        return self._output(last.product, tangent)
+
+    @compiled
+    def _matrix(self, x1: jax.Array, x2: jax.Array) -> jax.Array:
+        return self._propagate(of_pairs(x1, x2), x1.shape[1])
+
+    @compiled
+    def _diag(self, x: jax.Array) -> jax.Array:
+        return self._propagate(of_rows(x), x.shape[1])
+
+
+class NNGP(Dense):
+    """The prior covariance of a dense network whose hidden layers are infinitely wide.
+
+    The defaults are the limit of `nn.mlp` under its default prior. ``nn.priors.Gaussian(s)`` is
+    ``weight_scale=s * sqrt(2)`` and ``bias_scale=s``.
+
+    Args:
+        depth: The number of hidden layers.
+        activation: ``"relu"`` or ``"erf"``.
+        weight_scale: Every weight has standard deviation ``weight_scale / sqrt(fan-in)``.
+        bias_scale: The standard deviation of every bias, the output's included.
+    """
+
+    def _output(self, covariance: jax.Array, tangent: jax.Array) -> jax.Array:
+        return covariance
+
+
+class NTK(Dense):
+    """The neural tangent kernel of the network that `NNGP` describes, with the same arguments.
+
+    It is the inner product of the output's gradients, each parameter in units of its prior's
+    standard deviation. With ReLU it has a kink between equal inputs, as `Matern12` does.
+    """
+
+    def _output(self, covariance: jax.Array, tangent: jax.Array) -> jax.Array:
+        return tangent

@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.data_checks import non_finite_error
+from numpyro_bnn.core.options import check_count
 from numpyro_bnn.gp.kernels._base import Kernel
 from numpyro_bnn.gp.kernels._distance import cycles, squared_distance
 from numpyro_bnn.gp.kernels._hyperparameters import hyperparameter
-from numpyro_bnn.gp.kernels._points import Points
+from numpyro_bnn.gp.kernels._points import Points, as_array
+from numpyro_bnn.gp.kernels._spectrum import find_components
 
 
 class SpectralMixture(Kernel):
@@ -39,6 +42,44 @@ class SpectralMixture(Kernel):
                     f"`{name}` has shape {shape}, but `weights` has {count} component(s). Pass "
                     "one entry or row for each."
                 )
+
+    @classmethod
+    def from_data(cls, x: Any, y: Any, num_components: int) -> "SpectralMixture":
+        """A starting point for fitting, read from the data's spectrum with no randomness.
+
+        The components are the trend, the spectrum's sharp lines, and broad bands for the rest,
+        strongest first. The mean of ``y`` counts as trend, so pass ``y`` as the GP will see it.
+        For one input column, the hyperparameters are positive vectors.
+
+        Args:
+            x: Inputs of shape (rows,) or (rows, columns), at any spacing. They cannot be traced.
+            y: Targets of shape (rows,) or (rows, outputs).
+            num_components: The number of components.
+        """
+        check_count("num_components", num_components)
+        x, y = _table("x", x), _table("y", y)
+        if len(x) != len(y):
+            raise ValueError(f"`x` has {len(x)} rows and `y` has {len(y)}. They must be equal.")
+        span = np.ptp(x, axis=0)
+        varies = span > 0
+        if not varies.any():
+            raise ValueError("`x` must hold at least two different rows to have a spectrum.")
+        size = np.sqrt(np.mean(y**2)) or 1.0
+        unit = (x - x.min(axis=0))[:, varies] / span[varies]
+        weights, turns, lengths = map(
+            np.array, zip(*find_components(unit, y / size, num_components), strict=True)
+        )
+        # A cosine is even, so the first column's frequencies can be positive.
+        turns *= np.where(turns[:, :1] < 0, -1, 1)
+        turns[:, 0] = np.maximum(turns[:, 0], 1e-3)
+        frequencies = np.zeros((num_components, x.shape[1]))
+        lengthscales = np.ones_like(frequencies)
+        frequencies[:, varies] = turns / span[varies]
+        lengthscales[:, varies] = lengths * span[varies]
+        if x.shape[1] == 1:
+            frequencies, lengthscales = frequencies[:, 0], lengthscales[:, 0]
+        least = 1e-6 * (y.var(axis=0).mean() or size**2)
+        return cls(np.maximum(weights * size**2, least), frequencies, lengthscales)
 
     def _check(self, width: int) -> None:
         for name, widths in (("frequencies", (width,)), ("lengthscales", (1, width))):
@@ -71,3 +112,17 @@ class SpectralMixture(Kernel):
     def _diag(self, x: jax.Array) -> jax.Array:
         self._check(x.shape[1])
         return jnp.full(len(x), jnp.sum(self.weights), x.dtype)
+
+
+def _table(name: str, value: Any) -> np.ndarray:
+    array = as_array(name, value)
+    if isinstance(array, jax.core.Tracer):
+        raise ValueError(
+            f"`{name}` is traced, but `from_data` needs its values. Call it outside the model."
+        )
+    array = np.asarray(array, float)
+    if not array.ndim or not array.size:
+        raise ValueError(f"`{name}` must have rows, got shape {array.shape}.")
+    if not np.isfinite(array).all():
+        raise non_finite_error(name, array)
+    return array.reshape(len(array), -1)
