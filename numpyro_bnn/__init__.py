@@ -1,6 +1,6 @@
 """Bayesian deep learning for NumPyro."""
 
-from numpyro_bnn import diagnostics, handlers, linalg, mcmc, methods, models, nn, optim, plots, vi
+from numpyro_bnn import diagnostics, gp, handlers, linalg, mcmc, methods, models, nn, optim, plots, vi
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.diagnostics import diagnose, learn_temperature, prior_check, to_arviz
 from numpyro_bnn.linalg import Gaussian
@@ -18,6 +18,7 @@ __all__ = [
     "diagnose",
     "diagnostics",
     "fit",
+    "gp",
     "handlers",
     "learn_temperature",
     "linalg",

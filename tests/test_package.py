@@ -55,14 +55,15 @@ jax.config.update("jax_num_cpu_devices", 3)  # Fails if a backend has started.
 
 
 PUBLIC = {
-    "": """Draws Gaussian Posterior Prediction Target diagnose diagnostics fit handlers
+    "": """Draws Gaussian Posterior Prediction Target diagnose diagnostics fit gp handlers
         learn_temperature linalg mcmc merge methods models nn optim plots prior_check to_arviz
         update vi""",
     ".diagnostics": """ClassCorrelation Information Problem Report ScaleSweep Sensitivity
         TemperatureSweep accuracy brier choose_scale class_correlation class_dominance coverage crps
         diagnose ece expected_information learn_temperature nll prior_check prior_predict rmse
-        scale_prior scale_sweep scores sensitivity to_arviz
+        learned_covariance scale_prior scale_sweep scores sensitivity to_arviz
         Certificate Curve Spectrum contraction effective_dimension mode_connectivity pac_bayes""",
+    ".gp": "hsgp kernels latent marginal sparse",
     ".handlers": "temper",
     ".linalg": "Blocks Dense Diagonal Draws Factorized Gaussian Kronecker LowRank Mixture",
     ".mcmc": "MCLMC ParallelTempering SGHMC SGLD TemperedHMC TemperedNUTS",

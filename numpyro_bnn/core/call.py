@@ -28,6 +28,7 @@ class Call:
         raw: Whether those that are not traced are as the user gave them, and not made arrays.
         fingerprint: A digest of the traced program. It keeps a model whose closure or globals have
             changed from meeting the code compiled for their old values.
+        given: The call on the training data, on which this one's GPs are conditioned.
     """
 
     arrays: dict[str, Any]
@@ -36,6 +37,7 @@ class Call:
     treedef: Any = field(metadata={"static": True})
     raw: bool = field(default=False, metadata={"static": True})
     fingerprint: str = field(default="", metadata={"static": True})
+    given: "Call | None" = None
 
     def __call__(self) -> Any:
         model, args, kwargs = self.unpack()
@@ -72,6 +74,7 @@ class Arguments:
         args: Its positional arguments.
         kwargs: Its keyword arguments.
         columns: For tables, the columns that each must have, by argument name.
+        given: As for `Call`.
     """
 
     def __init__(
@@ -80,6 +83,7 @@ class Arguments:
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any] | None,
         columns: Mapping[str, tuple[Any, ...]] | None = None,
+        given: Call | None = None,
     ) -> None:
         if not callable(model):
             raise ValueError(f"`model` must be a NumPyro model function, got {type(model)}.")
@@ -87,7 +91,7 @@ class Arguments:
         _check_signature(model, args, kwargs)
         if isinstance(model, EncodedModel):
             args, kwargs = model.encode(*args, **kwargs), {}
-        positional = positional_names(model, len(args))
+        positional, self._training = positional_names(model, len(args)), given
         paths, self._treedef = jax.tree.flatten_with_path(
             (model, tuple(args), kwargs), is_leaf=_is_list_of_values
         )
@@ -122,6 +126,7 @@ class Arguments:
             fixed=tuple((name, Static(x)) for name, x in rest.items() if name not in traced),
             treedef=self._treedef,
             raw=raw,
+            given=self._training,
         )
 
 

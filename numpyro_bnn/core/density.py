@@ -19,15 +19,19 @@ class Term(NamedTuple):
         value: Its constrained value.
         weight: What multiplies its log density: the model's own scale, and N/B for a minibatch.
         free: Its unconstrained value, or None if it is not latent.
+        expected: Its log density, if that is an average over the residuals of sparse GPs.
     """
 
     fn: Any
     value: jax.Array
     weight: Any
     free: jax.Array | None
+    expected: jax.Array | None = None
 
     def log_prob(self) -> jax.Array:
         """The log density of each batch element, unweighted."""
+        if self.expected is not None:
+            return self.expected
         if self.free is None:
             return self.fn.log_prob(castable(self.fn, self.value))
         with numpyro.validation_enabled(False):  # A latent value is in its support already.

@@ -69,8 +69,8 @@ def has_hidden_layer(jaxpr: Any) -> bool:
                 depth = _MIXED
             elif name in _ACTIVATIONS and depth == _MIXED:
                 depth = _HIDDEN
-            elif name == "cholesky":  # The kernel of a Gaussian process is no layer.
-                depth = min(depth, _FITTED)
+            elif name == "cholesky" or (name == "name" and eqn.params["name"] == "covariance"):
+                depth = min(depth, _FITTED)  # The kernel of a Gaussian process is no layer.
             results = [depth] * len(eqn.outvars)
             for inner in jaxprs_in_params(eqn.params):
                 count = len(inner.invars)

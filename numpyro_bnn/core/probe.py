@@ -10,6 +10,7 @@ import numpy as np
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.data_checks import first_row, non_finite_error
 from numpyro_bnn.core.families import mask_of, unwrap
+from numpyro_bnn.core.health import fatal_error
 from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.types import Batch, Position
 
@@ -70,7 +71,9 @@ def settle_start(target: "Target", doubtful: dict[str, np.ndarray]) -> "Target":
         else:
             break
     else:
-        raise errors[0]
+        has_processes = target.structure.processes() and not doubtful
+        fatal = fatal_error(target.call, target.params | position) if has_processes else None
+        raise fatal or errors[0]
     if doubtful and not _has_finite_gradient(target, position):
         raise non_finite_error(*next(iter(doubtful.items())))
     again = jax.device_get(_log_probs(target, position, batch, jax.random.key(1)))

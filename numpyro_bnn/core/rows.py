@@ -17,6 +17,7 @@ from numpyro_bnn.core.call import Call
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.density import Term, terms_of
 from numpyro_bnn.core.noise import subkey
+from numpyro_bnn.core.processes import Processes
 from numpyro_bnn.core.sites import ModelError, Structure, inspect_call
 from numpyro_bnn.core.tracing import constraining, run
 from numpyro_bnn.core.types import Batch, Position
@@ -110,13 +111,15 @@ class Batching:
         position: Position,
         batch: dict[str, jax.Array],
         rng_key: jax.Array | None = None,
+        processes: Processes | None = None,
     ) -> dict[str, Term]:
         """Runs the model on a batch. The weights make each term unbiased for all the data."""
+        choose = constraining(position)
         if ARGUMENTS not in batch:
-            return terms_of(run(call, constraining(position), rng_key, batch), position)
+            return terms_of(run(call, choose, rng_key, batch, None, processes), position)
         rows = batch[ARGUMENTS]
         sizes = dict.fromkeys(self.plates, len(rows))
-        trace = run(call.take(self.arrays, rows), constraining(position), rng_key, sizes=sizes)
+        trace = run(call.take(self.arrays, rows), choose, rng_key, None, sizes, processes)
         factor = self.groups[0][1] / len(rows)
         return {
             name: term._replace(weight=term.weight * factor) if name in self.sites else term
@@ -167,8 +170,11 @@ def plate_batching(
     latent = [site.name for site in inside if site.kind == "latent"]
     local = _local_axes(structure, latent, {name: name for name, _, _ in groups})
     if not (admits_local and local):
-        _refuse_local(latent)
+        _refuse_local(structure, latent)
     alone = inspect_call(call, single=[name for name, _, _ in groups]).structure.by_name
+    _refuse_local(
+        structure, [s.name for s in structure.processes() if alone[s.name].shape != s.shape]
+    )
     for site in inside:
         if site.kind == "observed" and alone[site.name].shape == site.shape:
             raise ModelError(
@@ -234,7 +240,7 @@ def argument_batching(
             coupled += neither
             if summed and not neither:
                 return replace(batching, sites=summed)
-    _refuse_local(local)
+    _refuse_local(structure, local)
     cause = f"the density of site {coupled[0]!r} is not a sum over rows" if coupled else None
     suspects = [s.name for s in structure.sites if s.kind == "latent" and size in s.shape]
     cause = cause or "the model does not run on fewer rows" + (
@@ -260,7 +266,12 @@ def _local_axes(
     return found if {name for name, _, _ in found} == set(names) else ()
 
 
-def _refuse_local(names: list[str]) -> None:
+def _refuse_local(structure: Structure, names: list[str]) -> None:
+    if exact := [name for name in names if structure.by_name[name].process]:
+        raise ModelError(
+            f"The GP site {exact[0]!r} ties all the rows together, so it takes no minibatches. Use "
+            "all the rows, or `gp.sparse` or `gp.hsgp`."
+        )
     if names:
         raise ModelError(
             f"Site {names[0]!r} has a latent value for each row, which minibatches cannot update. "
@@ -276,7 +287,7 @@ def _choices(names: list[str]) -> Iterator[tuple[str, ...]]:
 
 
 def resized_latents(call: Call, structure: Structure, batching: Batching) -> list[str] | None:
-    """The latent sites whose shape follows the rows, or None if the model fails on fewer rows."""
+    """The latent and GP sites whose shape follows the rows; None if the model fails on fewer."""
     count = _TRIAL_ROWS + (batching.groups[0][1] == _TRIAL_ROWS)
     try:
         fewer = jax.eval_shape(lambda c: c.take(batching.arrays, jnp.arange(count)), call)
@@ -286,7 +297,7 @@ def resized_latents(call: Call, structure: Structure, batching: Batching) -> lis
     return [
         site.name
         for site in structure.sites
-        if site.kind in ("latent", "param")
+        if (site.kind in ("latent", "param") or site.process)
         and (site.name not in sites or sites[site.name].shape != site.shape)
     ]
 

@@ -12,7 +12,7 @@ import numpy as np
 import numpyro
 from numpyro.distributions import constraints
 
-from numpyro_bnn.core import jaxprs
+from numpyro_bnn.core import jaxprs, processes
 from numpyro_bnn.core.call import Arguments, Call
 from numpyro_bnn.core.families import (
     BERNOULLI,
@@ -51,6 +51,7 @@ class Site:
         integers: For a discrete support with known ends, its least and greatest value.
         masked: Whether a mask applies to it.
         source: The argument that is its observed value, if one is.
+        process: The kind of Gaussian process whose sample site it is, if any.
     """
 
     name: str
@@ -66,6 +67,7 @@ class Site:
     integers: tuple[float, float] | None = None
     masked: bool = False
     source: str | None = None
+    process: processes.Kind | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,10 @@ class Structure:
     def names(self, *kinds: Kind) -> tuple[str, ...]:
         """The names of the sites of the given kinds."""
         return tuple(site.name for site in self.sites if site.kind in kinds)
+
+    def processes(self, *kinds: processes.Kind) -> tuple[Site, ...]:
+        """The sample sites of the Gaussian processes of the given kinds, or of all."""
+        return tuple(s for s in self.sites if s.process and (not kinds or s.process in kinds))
 
 
 @dataclass(frozen=True)
@@ -140,10 +146,16 @@ def inspect_call(
                     return starting_value(site, rng_key)
             return None
 
-        trace = run(call, choose, rng_key, {name: jnp.zeros(1, int) for name in single}, sizes)
+        handler, indices = processes.Processes(), {name: jnp.zeros(1, int) for name in single}
+        trace = run(call, choose, rng_key, indices, sizes, handler)
         plates = [Plate(n, *m["declared"]) for n, m in trace.items() if m["type"] == "plate"]
         sites = [_describe(m, call, chosen, outputs + optional) for m in trace.values()]
         found.append(Structure(tuple(site for site in sites if site), tuple(plates)))
+        if len(names := [site.name for site in found[0].processes()]) != len(handler.records):
+            raise ModelError(
+                f"One of the GP sites {names} lies inside `scan`, `cond` or `block`, where it "
+                "cannot be conditioned on the training data. Declare it outside."
+            )
         return [
             (m["value"], m["fn"].log_prob(castable(m["fn"], m["value"])), m["scale"])
             if m["type"] == "sample"
@@ -272,6 +284,7 @@ def _describe(msg: Message, call: Call, chosen: set[str], outputs: tuple[str, ..
         integers=_integer_range(base.support),
         masked=mask_of(fn) is not None,
         source=source,
+        process=msg["infer"].get("process"),
     )
 
 

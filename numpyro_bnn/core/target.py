@@ -1,6 +1,7 @@
 """`Target`: a model with its data and temperature. Methods see a model only through it."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,15 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn import handlers
-from numpyro_bnn.core import rows
+from numpyro_bnn.core import quadrature, rows
 from numpyro_bnn.core.call import Arguments, Call
 from numpyro_bnn.core.compiled import compiled, eagerly
-from numpyro_bnn.core.data_checks import check_data
+from numpyro_bnn.core.data_checks import check_data, warn_of_rounding
 from numpyro_bnn.core.density import LogDensity, Term, terms_of
 from numpyro_bnn.core.layout import Layout
 from numpyro_bnn.core.noise import subkey
 from numpyro_bnn.core.options import check_count
 from numpyro_bnn.core.probe import settle_start
+from numpyro_bnn.core.processes import Processes
 from numpyro_bnn.core.sites import (
     ModelError,
     Structure,
@@ -127,7 +129,9 @@ class Target:
                     and "discrete" not in admits
                 ):
                     raise discrete_error(site.name, "use `methods.mean_field` or ")
-            if not structure.names("latent", "param"):
+            if structure.processes():
+                warn_of_rounding(arguments.data)
+            elif not structure.names("latent", "param"):
                 raise ModelError(
                     "The model shows no latent or `param` site to fit. NumPyro hides those "
                     "of a `scan` that lies under `scope`."
@@ -166,9 +170,24 @@ class Target:
         return max(lengths, default=0) or rows.count_rows(self.call, self.structure) or 1
 
     @property
+    def cost(self) -> float:
+        """The work of a gradient on all the data: latent values times rows, and that of any GPs."""
+        rows, work = self.num_observations, 0.0
+        for site in self.structure.processes("marginal", "latent", "sparse"):
+            size = site.shape[0]
+            count = rows + size if site.process == "sparse" else size
+            work += count * size * (size + 100) / (4 if site.process == "marginal" else 1)
+        return self.layout.size * rows + work
+
+    @property
     def batches_per_epoch(self) -> float:
         """N/B, which is 1 without minibatches."""
         return self.batching.batches_per_epoch if self.batching else 1.0
+
+    @property
+    def as_given(self) -> Call | None:
+        """The `Call.given` of the model on other inputs: None unless it has a GP that needs it."""
+        return self.call if self.structure.processes("marginal", "latent", "sparse") else None
 
     @property
     def heat(self) -> Any:
@@ -241,9 +260,10 @@ class Target:
     def require_latents(self, method: str) -> None:
         """Refuses a model that has ``param`` sites alone."""
         if not self.layout.size:
+            own = f"only the `param` sites {list(self.params)}" if self.params else "none"
             raise ModelError(
-                f"{method} needs a latent site, but the model has only the `param` sites "
-                f"{list(self.params)}. Give them priors, or use `methods.map_estimate`."
+                f"{method} needs a latent site, but the model has {own}. Give them priors, or use "
+                "`methods.map_estimate`."
             )
 
     def with_params(self, position: Position) -> "Target":
@@ -290,9 +310,19 @@ class Target:
     ) -> dict[str, Term]:
         """Runs the model, and returns its sample sites."""
         position = self.params | position
-        if batch is not None and self.batching:
-            return self.batching.terms(self.call, position, batch, rng_key)
-        return terms_of(run(self.call, constraining(position), rng_key), position)
+
+        def under(processes: Processes | None) -> dict[str, Term]:
+            if batch is not None and self.batching:
+                return self.batching.terms(self.call, position, batch, rng_key, processes)
+            trace = run(self.call, constraining(position), rng_key, processes=processes)
+            return terms_of(trace, position)
+
+        sparse, sites = self.structure.processes("sparse"), self.structure.sites
+        if not sparse:
+            return under(None)
+        later = [s for s in sites[sites.index(sparse[0]) :] if s.family and s not in sparse]
+        size = sum(math.prod(site.shape[1:]) for site in sparse)
+        return quadrature.averaged(under, size, tuple(site.name for site in later))
 
     def power(self, name: str) -> Any:
         """The exponent of a site's density in the target."""

@@ -12,10 +12,20 @@ from numpyro.primitives import Messenger
 
 from numpyro_bnn.core.call import Call
 from numpyro_bnn.core.families import unwrap
+from numpyro_bnn.core.processes import Processes
 from numpyro_bnn.core.types import Model, Position
 
 Message = dict[str, Any]
 Trace = dict[str, Message]
+
+
+class _EveryPlate:
+    def __contains__(self, name: str) -> bool:
+        return True
+
+
+#: As a site's ``infer["block_plates"]``, this makes one value serve all the plates around it.
+EVERY_PLATE = _EveryPlate()
 
 
 class select_rows(Messenger):
@@ -63,11 +73,21 @@ def run(
     rng_key: jax.Array | None = None,
     indices: Mapping[str, jax.Array] | None = None,
     sizes: Mapping[str, int] | None = None,
+    processes: Processes | None = None,
 ) -> Trace:
-    """Traces a call, with ``choose(site)`` as each site's value unless that is None."""
+    """Traces a call, with ``choose(site)`` as each site's value unless that is None.
+
+    If it is conditioned on training data, the model first runs on that to give its GPs their state.
+    """
     rng_key = jax.random.key(0) if rng_key is None else rng_key
+    processes = processes or Processes()
+    if (given := getattr(call, "given", None)) is not None:
+        training = Processes()
+        run(given, lambda s: choose(s) if s["value"] is None else None, rng_key, processes=training)
+        processes.given = training.records
     with (
         handlers.block(),  # From any handlers that the caller runs under.
+        processes,
         handlers.trace() as trace,
         handlers.substitute(substitute_fn=choose),
         handlers.seed(rng_seed=rng_key),

@@ -1,8 +1,8 @@
 """A target's curvature at one point, as products with vectors.
 
-It has two parts. Observed sites give J'J, the Gauss-Newton matrix. The rest (priors, factors and
-Jacobians) gives its Hessian, except that a Laplace, Cauchy or Student-t prior gives the Fisher
-information of its location: its own Hessian is zero or negative over much of its range.
+It has two parts. Observed sites give J'J, the Gauss-Newton matrix. The rest (priors, factors,
+exact GPs and Jacobians) gives its Hessian, except that a Laplace, Cauchy or Student-t prior gives
+the Fisher information of its location: its own Hessian is zero or negative over much of its range.
 """
 
 import math
@@ -68,6 +68,7 @@ class Local:
             name: name in moving
             for name in structure.names("observed")
             if name not in moving or fisher.has_location(structure.by_name[name].family)
+            if not structure.by_name[name].process
         }
 
     def _rest(self, vector: jax.Array) -> jax.Array:

@@ -15,10 +15,14 @@ from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Batch, Position
 
 _AFFORDABLE = 1e8  # Rows times values, up to which minibatches give way to all the data.
+_FEW_VALUES = 100
 
 
 def default_num_steps(target: Target) -> int:
-    """Adam's steps: 20 epochs, and at least 2,000."""
+    """Adam's steps: 20 epochs, and at least 2,000. A large exact GP leaves more to L-BFGS."""
+    size = target.layout.size + len(flatten(target.params))
+    if target.structure.processes("marginal") and size <= _FEW_VALUES:
+        return int(np.clip(2e10 / target.cost, 200, 2000))
     return int(np.clip(20 * target.batches_per_epoch, 2000, 50_000))
 
 
@@ -73,8 +77,8 @@ class Search:
     @property
     def sees_all_rows(self) -> bool:
         """Whether a gradient on all the data is cheap enough to take many times."""
-        size = self.target.layout.size + len(flatten(self.target.params))
-        return not self.target.batching or size * self.target.num_observations <= _AFFORDABLE
+        of_params = len(flatten(self.target.params)) * self.target.num_observations
+        return not self.target.batching or self.target.cost + of_params <= _AFFORDABLE
 
     def evaluate(self, point: Position) -> tuple[float, Position]:
         """The energy and its gradient on all the data."""
@@ -93,7 +97,7 @@ class Search:
         self, rng_key: jax.Array, point: Position, held: Collection[str], bar: Any = None
     ) -> tuple[Position, np.ndarray]:
         """Runs Adam on the sites that are not held. Returns the point and the energies."""
-        if not self.num_steps:
+        if not self.num_steps or not point:
             return point, np.zeros(0)
         descent, state = self.descent(rng_key, held), (point, adam_init(point))
         (point, _), history = iterate(descent_step, descent, state, self.num_steps, bar)
@@ -101,7 +105,7 @@ class Search:
 
     def polish(self, point: Position, held: Collection[str], max_steps: int) -> Position:
         """Runs L-BFGS on all the data, if that is affordable."""
-        if not self.sees_all_rows or max_steps < 1:
+        if not self.sees_all_rows or max_steps < 1 or set(point) <= set(held):
             return point
         free = jax.device_get({name: x for name, x in point.items() if name not in held})
         scales = jax.device_get(self.target.step_scales())

@@ -14,6 +14,7 @@ from numpyro_bnn.diagnostics.information import (
 from numpyro_bnn.diagnostics.metrics import accuracy, brier, coverage, crps, ece, nll, rmse, scores
 from numpyro_bnn.diagnostics.prior import class_dominance, prior_check
 from numpyro_bnn.diagnostics.prior_draws import prior_predict
+from numpyro_bnn.diagnostics.processes import learned_covariance
 from numpyro_bnn.diagnostics.report import Problem, Report
 from numpyro_bnn.diagnostics.scaling import scale_prior
 from numpyro_bnn.diagnostics.sweep import ScaleSweep, choose_scale, scale_sweep
@@ -44,6 +45,7 @@ __all__ = [
     "effective_dimension",
     "expected_information",
     "learn_temperature",
+    "learned_covariance",
     "mode_connectivity",
     "nll",
     "pac_bayes",

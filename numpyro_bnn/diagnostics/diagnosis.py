@@ -8,6 +8,7 @@ from numpyro_bnn.diagnostics.averages import check_ensemble, check_swag
 from numpyro_bnn.diagnostics.chains import check_chains
 from numpyro_bnn.diagnostics.findings import Findings
 from numpyro_bnn.diagnostics.modes import check_laplace, check_point
+from numpyro_bnn.diagnostics.processes import check_processes
 from numpyro_bnn.diagnostics.report import Report
 from numpyro_bnn.diagnostics.variational import check_variational
 from numpyro_bnn.posterior import Draws, Posterior
@@ -56,6 +57,8 @@ def diagnose(posterior: Posterior, rng_key: jax.Array) -> Report:
             f"There is no check of convergence for {posterior.method}.",
             "Compare it with a sampler, or give the posterior a `kind`.",
         )
+    if posterior.target.structure.processes():
+        check_processes(posterior, rng_key, findings)
     if (rank := posterior.details.get("subspace_rank", held.size)) < held.size:
         findings.notes.append(f"The draws vary in only {rank} of the {held.size:,} directions.")
     if posterior.target.carried is not None:

@@ -1,8 +1,8 @@
 """The one converter to ArviZ, for both of its generations."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -95,9 +95,9 @@ def _fitted(
     """The groups of the posterior's draws, pooled, and their statistics by chain and draw."""
     target, (draw_key, forward_key, predictive_key) = posterior.target, jax.random.split(rng_key, 3)
     vectors, stats = _draws(posterior, draw_key, num_samples)
-    pooled = vectors.reshape(np.prod(vectors.shape[:2]), -1)
-    forward = on_training_data(target, linearization_center(posterior))
-    points = Pointwise(target, forward, pooled, forward_key)
+    pooled = vectors.reshape(np.prod(vectors.shape[:2]), target.layout.size)
+    forward = partial(on_training_data, target, linearization_center(posterior))
+    points = Pointwise(target, forward(), pooled, forward_key)
     parameters = target.structure.names("latent", "deterministic")
     groups = {
         "posterior": on_training_data(target).values(pooled, forward_key, parameters),
@@ -149,12 +149,14 @@ def _energies(target: Target, vectors: jax.Array) -> jax.Array:
     return jax.lax.map(lambda vector: target.energy(target.layout.unravel(vector)), vectors)
 
 
-def _predictive(target: Target, forward: Forward, vectors: Any, rng_key: jax.Array) -> Any:
+def _predictive(
+    target: Target, forward: Callable[..., Forward], vectors: Any, rng_key: jax.Array
+) -> Any:
     """Fresh draws of each observed site. The others keep their values, as in `predict`."""
     draws = {}
     for i, name in enumerate(target.structure.names("observed")):
         with contextlib.suppress(NotImplementedError):  # It has a density, but no sampler.
-            stacked = replace(forward, fresh=(name,)).distributions(vectors, rng_key, (name,))[name]
+            stacked = forward((name,)).distributions(vectors, rng_key, (name,))[name]
             shape = target.structure.by_name[name].shape
             draws[name] = mixture.sample(stacked, shape, jax.random.fold_in(rng_key, 2**31 - 1 - i))
     return draws
@@ -162,12 +164,10 @@ def _predictive(target: Target, forward: Forward, vectors: Any, rng_key: jax.Arr
 
 def _prior(target: Target, rng_key: jax.Array, count: int) -> tuple[Any, Any]:
     """Prior draws of the parameters, and of the observed sites under them."""
-    forward, vectors = (
-        Forward(target.call, target.params, None, Layout((), ())),
-        np.zeros((count, 0)),
-    )
+    forward = partial(Forward, target.call, target.params, None, Layout((), ()))
+    vectors, names = np.zeros((count, 0)), target.structure.names("latent", "deterministic")
     try:
-        values = forward.values(vectors, rng_key, target.structure.names("latent", "deterministic"))
+        values = forward().values(vectors, rng_key, names)
     except NotImplementedError:  # An improper prior.
         return {}, {}
     return values, _predictive(target, forward, vectors, rng_key)

@@ -10,6 +10,7 @@ import numpy as np
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.dependence import moving_observations
 from numpyro_bnn.core.families import mask_of, unwrap
+from numpyro_bnn.core.joint import JointRows
 from numpyro_bnn.core.sites import Site
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.posterior import mixture
@@ -35,10 +36,9 @@ def _observations(forward: Forward, vector: jax.Array, names: tuple[str, ...]) -
     for name in names:
         fn, value = trace[name]["fn"], trace[name]["value"]
         shape = jnp.broadcast_shapes(jnp.shape(value), fn.shape())
-        mask = mask_of(fn)
-        mask = jnp.broadcast_to(
-            True if mask is None else mask, shape[: len(shape) - unwrap(fn).event_dim]
-        )
+        mask, base = mask_of(fn), unwrap(fn)
+        event_dim = 0 if isinstance(base, JointRows) else base.event_dim
+        mask = jnp.broadcast_to(True if mask is None else mask, shape[: len(shape) - event_dim])
         found[name] = jnp.broadcast_to(value, shape), mask
     return found
 
@@ -50,7 +50,8 @@ class Pointwise:
         values: Each site's observed value.
         kept: Which of its points no mask hides.
         log_likelihood: The untempered log density of each point, draws first. A point is one
-            element of the site's batch, or one row where an event spans the rows.
+            element of the site's batch, or one row where an event spans the rows. That of an exact
+            GP is given all the other rows.
         stacked: Its distributions.
     """
 

@@ -156,7 +156,7 @@ def bind_prior(
     chosen = choose_site(structure, outputs[0] if len(outputs) == 1 else site)
     if site is None and not observed and not any_site:
         _require_rows(chosen, inspection.call, structure)
-    if not structure.names("latent") and set(discrete) <= {chosen.name}:
+    if not (structure.names("latent") or structure.processes()) and set(discrete) <= {chosen.name}:
         raise ModelError(
             f"The model has no latent site before {chosen.name!r}, and so no prior to draw from. "
             "Give its `param` sites priors."

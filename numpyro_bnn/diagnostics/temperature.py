@@ -225,6 +225,8 @@ def _score(
     if held_out is None and (posterior.members or [posterior])[0].kind == "point":
         raise ValueError('A point estimate has no `validation="loo"`. Hold out rows instead.')
     target, parts = held_out or posterior.target, []
+    if held_out is not None:
+        target = replace(target, call=replace(target.call, given=posterior.target.as_given))
     for share in shares(posterior, rng_key, num_samples):
         fitted = Pointwise(target, *share.draw(on_training_data(target)))
         parts.append(np.hstack([x[:, fitted.kept[n]] for n, x in fitted.log_likelihood.items()]))

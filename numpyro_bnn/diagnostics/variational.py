@@ -102,7 +102,7 @@ def check_variational(posterior: Posterior, rng_key: jax.Array, findings: Findin
     check_run(posterior, findings)
     target, held = posterior.target, posterior.distribution
     size = target.layout.size
-    if size * target.num_observations <= 1e8:
+    if target.cost <= 1e8:
         target = target.with_all_rows()
     note = "This shows that the fit converged, not that its family holds the posterior."
     if isinstance(held, Factorized):

@@ -4,27 +4,44 @@ from numpyro_bnn.core.dependence import is_network
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.methods.method import Method
 from numpyro_bnn.methods.minibatch import sghmc
-from numpyro_bnn.methods.modes import map_estimate
+from numpyro_bnn.methods.modes import laplace, map_estimate
 from numpyro_bnn.methods.samplers import mclmc, nuts
-from numpyro_bnn.methods.variational import ivon
+from numpyro_bnn.methods.variational import ivon, von
 
-# The cost of a gradient on all the data is taken as latent values times rows.
-_NUTS_COST, _MCLMC_COST = 1e6, 3e7
-_NUTS_SIZE, _SGHMC_SIZE = 200, 20_000
+_NUTS_COST, _MCLMC_COST = 1e6, 3e7  # As `Target.cost` counts.
+_EXACT_GP_NUTS_COST = 1e7  # The few hyperparameters of a kernel need only short trajectories.
+_NUTS_SIZE, _VON_SIZE, _SGHMC_SIZE = 200, 1000, 20_000
 _VALUES_A_ROW = 20
-_BATCH = 256
+_BATCH, _VON_BATCH = 256, 1024
 
 
 def choose(target: Target, batch_size: int | None) -> tuple[Method, Target]:
     """The most exact method that is affordable, and the target with its batches."""
-    size, rows = target.layout.size, target.num_observations
+    size, rows, structure = target.layout.size, target.num_observations, target.structure
+    if batch_size is None and structure.processes("marginal", "latent"):
+        return _for_exact_gp(target), target
+    inducing = {site.name for site in structure.processes("sparse")}
+    if inducing and inducing == set(target.layout.names) and size <= _VON_SIZE:
+        return von(), target if batch_size else target.try_minibatched(_VON_BATCH)
     if batch_size is None:
-        if 0 < size <= _NUTS_SIZE and size * rows <= _NUTS_COST and not is_network(target):
+        if 0 < size <= _NUTS_SIZE and target.cost <= _NUTS_COST and not is_network(target):
             return nuts(), target
-        if 0 < size * rows <= _MCLMC_COST:
+        if size > 0 and target.cost <= _MCLMC_COST:
             return mclmc(), target
         target = target.try_minibatched(_BATCH if rows > 4 * _BATCH else rows)
     if size == 0:
         return map_estimate(), target
     # With far more values than rows, the best diagonal Gaussian stays close to the prior.
     return ivon() if _SGHMC_SIZE < size <= _VALUES_A_ROW * rows else sghmc(), target
+
+
+def _for_exact_gp(target: Target) -> Method:
+    size, has_latent = target.layout.size, bool(target.structure.processes("latent"))
+    is_deep = is_network(target, params=True)
+    if size and not target.params:
+        if has_latent or is_deep or size > _NUTS_SIZE:
+            if target.cost <= _MCLMC_COST:
+                return mclmc()
+        elif target.cost <= _EXACT_GP_NUTS_COST:
+            return nuts()
+    return laplace() if has_latent or (size and not is_deep) else map_estimate()

@@ -37,7 +37,8 @@ def map_estimate(
     """The mode of the density in the model's own coordinates.
 
     A site that sets the width of another's prior has no useful joint mode, and is set by the
-    evidence instead.
+    evidence instead. For an exact GP with no latent site, this maximises the evidence itself and
+    gives it as ``log_evidence``.
 
     Args:
         num_steps: Adam's steps: by default 20 epochs, and at least 2,000. Where all the data is
@@ -54,12 +55,14 @@ def map_estimate(
         held = prior_scale_sites(target)
         point, history = _descend(search, descent_key, start, "map", progress_bar)
         point, details = curvature.map_estimate(search, evidence_key, point, held)
+        is_integrated = target.structure.processes() and not target.layout.size
         return Posterior(
             target.with_params(point),
             Draws(target.layout.ravel(point)[None, None]),
             method="map",
             kind="point",
             history=history,
+            log_evidence=-search.evaluate(point)[0] if is_integrated else None,
             details=details,
         )
 

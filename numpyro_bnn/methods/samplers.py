@@ -87,7 +87,7 @@ def mclmc(
 
     def run(target: Target, rng_key: jax.Array, progress_bar: bool) -> Posterior:
         target.require_latents("MCLMC")
-        affordable = _MCLMC_WORK / (target.layout.size * target.num_observations)
+        affordable = _MCLMC_WORK / target.cost
         usual = int(np.clip(affordable / 8, 3000, 10_000))
         total = num_steps or max(usual, 2 * (num_warmup or 0))
         members = 2 * int(np.clip(round(affordable / usual / 2), 2, 6)) if is_network(target) else 4

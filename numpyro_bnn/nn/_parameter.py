@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpyro
 from numpyro.distributions import Distribution
 
+from numpyro_bnn.core.tracing import EVERY_PLATE
+
 Role = Literal["weight", "bias", "gain"]
 
 
@@ -70,14 +72,6 @@ def filled(shape: tuple[int, ...], value: Any, rng_key: jax.Array) -> jax.Array:
     return jnp.full(shape, value, dtype=float)
 
 
-class _EveryPlate:
-    def __contains__(self, name: str) -> bool:
-        return True
-
-
-_EVERY_PLATE = _EveryPlate()
-
-
 def sample_shared(
     name: str,
     fn: Distribution,
@@ -89,7 +83,7 @@ def sample_shared(
     """Samples one array, all of whose axes are event dims, that every enclosing plate shares."""
     batch_shape = shape[: len(shape) - fn.event_dim]
     # A plate would otherwise draw one array a row and, when subsampled, scale its prior by N/B.
-    hints = {"block_plates": _EVERY_PLATE, "init": init, "dims": dims}
+    hints = {"block_plates": EVERY_PLATE, "init": init, "dims": dims}
     value = numpyro.sample(
         name,
         fn.expand(batch_shape).to_event(len(batch_shape)),

@@ -40,7 +40,7 @@ def predictive_bands(
     check_prediction(prediction, "predictive_bands", classes=False)
     curves = Curves(prediction, x, output, data)
     predictive = curves(np.stack(prediction.interval(level)))
-    epistemic = np.quantile(curves(prediction.means), [(1 - level) / 2, (1 + level) / 2], axis=0)
+    epistemic = curves(np.stack(prediction.epistemic_interval(level)))
     ax = axes(ax)
     ax.plot(curves.x, curves(prediction.mean), color="C0", label="mean")
     for name, band, alpha in (("epistemic", epistemic, 0.35), ("predictive", predictive, 0.15)):

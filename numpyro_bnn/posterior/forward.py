@@ -1,7 +1,8 @@
 """Pushing many positions through a model."""
 
+import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -13,8 +14,10 @@ from numpyro_bnn.core.call import Call
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.families import from_outputs, has_outputs, to_outputs, unwrap
 from numpyro_bnn.core.interpret import hoisted
+from numpyro_bnn.core.joint import JointRows
 from numpyro_bnn.core.layout import Layout
 from numpyro_bnn.core.options import check_memory
+from numpyro_bnn.core.processes import Processes
 from numpyro_bnn.core.sites import fresh_draw
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.tracing import Message, Trace, constraining, run
@@ -35,6 +38,7 @@ class Forward:
         layout: The latent sites that a flat position holds. Any other is drawn from its prior.
         fresh: The sites that are drawn even where they are observed.
         sizes: New sizes for plates.
+        is_joint: Whether GPs draw their rows with the correlations between them.
     """
 
     call: Call
@@ -43,8 +47,9 @@ class Forward:
     layout: Layout = field(metadata=_STATIC)
     fresh: tuple[str, ...] = field(default=(), metadata=_STATIC)
     sizes: tuple[tuple[str, int], ...] = field(default=(), metadata=_STATIC)
+    is_joint: bool = field(default=False, metadata=_STATIC)
 
-    def trace(self, vector: jax.Array, rng_key: jax.Array) -> Trace:
+    def trace(self, vector: jax.Array, rng_key: jax.Array, processes: Any = None) -> Trace:
         """Runs the model at one flat position."""
         fitted = constraining(self.params | self.layout.unravel(vector))
 
@@ -52,14 +57,16 @@ class Forward:
             is_fresh = site["type"] == "sample" and site["name"] in self.fresh
             return fresh_draw(site) if is_fresh else fitted(site)
 
-        return run(self.call, choose, rng_key, sizes=dict(self.sizes))
+        processes = processes or Processes("joint" if self.is_joint else "rows")
+        return run(self.call, choose, rng_key, None, dict(self.sizes), processes)
 
     def distributions(
         self, vectors: Any, rng_key: jax.Array, sites: tuple[str, ...]
     ) -> dict[str, Any]:
         """The unwrapped distribution of each site, its parameters stacked over the positions.
 
-        A deterministic site gives a ``Delta``. Use the results under ``jax.vmap``.
+        A deterministic site gives a ``Delta``, and an observed exact GP gives each row's
+        distribution given the other rows. Use the results under ``jax.vmap``.
         """
         return _map(_distributions, self, vectors, rng_key, sites)
 
@@ -72,7 +79,9 @@ def on_training_data(
     target: Target, center: jax.Array | None = None, fresh: tuple[str, ...] = ()
 ) -> Forward:
     """The forward map of a target's own data."""
-    return Forward(target.call, target.params, center, target.layout, fresh)
+    exact = {site.name for site in target.structure.processes("marginal")}
+    call = replace(target.call, given=target.call) if exact & set(fresh) else target.call
+    return Forward(call, target.params, center, target.layout, fresh)
 
 
 def _values(forward: Forward, vector: jax.Array, key: jax.Array, sites: tuple[str, ...]) -> Any:
@@ -80,25 +89,37 @@ def _values(forward: Forward, vector: jax.Array, key: jax.Array, sites: tuple[st
     return {name: trace[name]["value"] for name in sites}
 
 
-def _base(site: Mapping[str, Any]) -> Any:
+def _base(site: Mapping[str, Any], is_fresh: bool, key: jax.Array) -> Any:
     if site["type"] == "deterministic":
         return dist.Delta(jnp.asarray(site["value"], float))
-    return unwrap(site["fn"])
+    base = unwrap(site["fn"])
+    if not isinstance(base, JointRows):
+        return base
+    if site["is_observed"] and not is_fresh:
+        return base.given_the_others(site["value"])
+    return base.given_a_function(jax.random.fold_in(key, zlib.crc32(site["name"].encode()) // 2))
 
 
 def _distributions(
     forward: Forward, vector: jax.Array, key: jax.Array, sites: tuple[str, ...]
 ) -> dict[str, Any]:
+    exact: set[str] = set()  # A GP that is integrated out has no weights to be linear in.
+
     def bases(vector: jax.Array) -> dict[str, Any]:
         trace = forward.trace(vector, key)
-        return {name: _base(trace[name]) for name in sites}
+        exact.update(name for name in sites if trace[name].get("infer", {}).get("process"))
+        return {name: _base(trace[name], name in forward.fresh, key) for name in sites}
 
     if forward.center is None:
         return bases(vector)
 
     def outputs(vector: jax.Array) -> Any:
         found = bases(vector)
-        linear = {name: base for name, base in found.items() if _is_linearizable(base)}
+        linear = {
+            name: base
+            for name, base in found.items()
+            if _is_linearizable(base) and name not in exact
+        }
         return {name: _outputs(base) for name, base in linear.items()}, linear
 
     at_center, change, linear = jax.jvp(

@@ -14,7 +14,7 @@ from numpyro_bnn.core.encoding import EncodedModel
 from numpyro_bnn.core.sites import ModelError, Site, Structure, inspect_arguments
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Model
-from numpyro_bnn.posterior.forward import Forward
+from numpyro_bnn.posterior.forward import Forward, on_training_data
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,13 @@ def bind_inputs(
     chosen = choose_site(fitted, site)
     fresh = _aliases(fitted, chosen.name) if chosen.kind == "observed" else ()
     if not args and not kwargs:
-        forward = Forward(target.call, target.params, None, target.layout, fresh)
-        return Inputs(forward, chosen, {})
+        return Inputs(on_training_data(target, None, fresh), chosen, {})
 
     model = target.call.unpack()[0]
     sources = tuple(site.source for site in fitted.sites if site.source)
     labels = (chosen.source,) if chosen.source else ()
     args, kwargs = _without_labels(model, args, dict(kwargs or {}), sources)
-    arguments = Arguments(model, args, kwargs, dict(target.columns))
+    arguments = Arguments(model, args, kwargs, dict(target.columns), target.as_given)
     sizes = _plate_sizes(target, arguments, labels)
     optional = tuple(alias for name in fitted.names("observed") for alias in _aliases(fitted, name))
     inspection = inspect_arguments(arguments, sizes, fresh, optional)
@@ -141,7 +140,8 @@ def _check_latents(
                 f"arguments ({shapes}) give it shape {site.shape}. Pass the features that the "
                 "model was fitted on. A site with a value for each row predicts only those rows."
             )
-    local = [name for name in local_latents(target) if name not in fresh]
+    extended = {*fresh, *(site.name for site in target.structure.processes("latent"))}
+    local = [name for name in local_latents(target) if name not in extended]
     old = target.call.data
     inputs = {name: x for name, x in call.data.items() if name in old and name not in labels}
     if local and not all(np.array_equal(x, old[n], equal_nan=True) for n, x in inputs.items()):

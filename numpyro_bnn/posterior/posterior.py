@@ -10,7 +10,9 @@ import numpy as np
 
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.data_checks import non_finite_error
+from numpyro_bnn.core.health import fatal_error
 from numpyro_bnn.core.options import as_key, check_choice, check_count, check_memory
+from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Kind, Model, Position, Temper
 from numpyro_bnn.linalg import (
@@ -24,11 +26,11 @@ from numpyro_bnn.linalg import (
     Mixture,
 )
 from numpyro_bnn.posterior import stock
-from numpyro_bnn.posterior.forward import on_training_data
+from numpyro_bnn.posterior.forward import Forward, on_training_data
 from numpyro_bnn.posterior.inputs import bind_inputs, local_latents
 from numpyro_bnn.posterior.logits import probit_prediction
 from numpyro_bnn.posterior.prediction import Prediction
-from numpyro_bnn.posterior.shares import join, shares
+from numpyro_bnn.posterior.shares import Share, join, shares
 
 _FORMS = {Dense: "dense", Diagonal: "diagonal", LowRank: "low-rank"}
 
@@ -115,8 +117,12 @@ class Posterior:
     def default_num_samples(self) -> int:
         """How many draws `predict` averages by default."""
         limit = 1000 if self.target.layout.size <= 20_000 else 100
-        held = self.distribution
-        return min(limit, len(held.pooled)) if isinstance(held, Draws) else limit
+        held, structure = self.distribution, self.target.structure
+        if any(site.shape[0] > 500 for site in structure.processes("marginal", "latent")):
+            limit = 100
+        # A GP's values at new inputs are random even at one position.
+        is_random = structure.processes("latent", "sparse")
+        return min(limit, len(held.pooled)) if isinstance(held, Draws) and not is_random else limit
 
     def sample_unconstrained(self, rng_key: jax.Array, num_samples: int) -> Any:
         """Flat unconstrained draws, one to a row, in the order of ``target.layout``."""
@@ -158,6 +164,7 @@ class Posterior:
         model_kwargs: Mapping[str, Any] | None = None,
         linearize: bool | None = None,
         probit: bool = False,
+        joint: bool = False,
     ) -> Prediction:
         """The Bayesian model average on new inputs.
 
@@ -173,18 +180,25 @@ class Posterior:
                 posterior does, since its Gaussian is the posterior of that linear model.
             probit: For classes and Gaussians: whether to average over the linearised logits by the
                 probit approximation and not by draws.
+            joint: Whether a GP draws whole functions, at a cost that is cubic in the rows. Without
+                it each row is right by itself, but a sum or a difference of rows is not.
         """
         if probit and linearize is False:
             raise ValueError("`probit` needs the linearised model: leave `linearize` unset.")
         inputs = bind_inputs(refreshed(self).target, args, model_kwargs, site)
         chosen, parts = inputs.site, shares(self, rng_key, num_samples)
+        forward = replace(inputs.forward, is_joint=bool(joint))
+        if probit and self.target.as_given is not None:
+            raise ValueError("`probit` misses the variance of a GP at new inputs. Leave it unset.")
         if probit:
             prediction: Prediction = probit_prediction(self, inputs, parts, num_samples)
         else:
-            found = [x.distributions(inputs.forward, chosen.name, linearize) for x in parts]
+            found = [x.distributions(forward, chosen.name, linearize) for x in parts]
             prediction = Prediction(join(found), chosen, self.model)
         if inputs.doubtful and not prediction._is_finite:
             raise non_finite_error(*next(iter(inputs.doubtful.items())))
+        if self.target.structure.processes() and not prediction._is_finite:
+            raise _explain_gaps(parts, forward)
         return prediction
 
     @classmethod
@@ -234,6 +248,17 @@ class Posterior:
         )
 
 
+def _explain_gaps(parts: list[Share], forward: Forward) -> ModelError:
+    """The error for a prediction by a model with GPs that is not finite."""
+    for share in parts:
+        own, vectors, _ = share.draw(forward)
+        for vector in np.asarray(vectors):
+            position = own.params | own.layout.unravel(vector)
+            if error := fatal_error(own.call, position, dict(own.sizes)):
+                return error
+    return ModelError("The prediction is not finite. See what `diagnose` says of the fit.")
+
+
 def check_posterior(posterior: Any, name: str) -> None:
     """Checks an argument that must be a posterior."""
     if not isinstance(posterior, Posterior):
@@ -253,6 +278,11 @@ def gaussian_of(posterior: Any, name: str) -> Gaussian:
         )
     if fixed := posterior.distribution.fixed:
         raise ValueError(f"`{name}` gives the sites {list(fixed)} no variance. Fit all the sites.")
+    if exact := posterior.target.structure.processes("marginal"):
+        raise ValueError(
+            f"The GP {exact[0].name!r} ties all the rows together, so its Gaussian does not sum up "
+            "the data. Fit all the rows at once, or use `gp.sparse`."
+        )
     if local := local_latents(posterior.target):
         raise ValueError(
             f"Site {local[0]!r} has a latent value for each row, which other rows do not share."

@@ -11,6 +11,7 @@ from scipy.special import entr, logsumexp
 from numpyro_bnn.core.data_checks import check_integers, non_finite_error
 from numpyro_bnn.core.encoding import EncodedModel
 from numpyro_bnn.core.families import BERNOULLI, CATEGORICAL
+from numpyro_bnn.core.joint import LatentNormal
 from numpyro_bnn.core.options import as_key, check_count, check_fraction
 from numpyro_bnn.core.sites import Site
 from numpyro_bnn.core.types import Model
@@ -70,12 +71,13 @@ class Prediction:
     @property
     def epistemic_std(self) -> np.ndarray:
         """The standard deviation of the mean over the posterior: what more data would remove."""
-        return np.sqrt(_average((self.means - self.mean) ** 2))
+        within = self._stacked.latent_scale if isinstance(self._stacked, LatentNormal) else 0
+        return np.sqrt(_average((self.means - self.mean) ** 2 + np.asarray(within) ** 2))
 
     @property
     def std(self) -> np.ndarray:
         """The predictive standard deviation, noise included."""
-        return np.sqrt(self.epistemic_std**2 + _average(self._moments[1]))
+        return np.sqrt(_average((self.means - self.mean) ** 2) + _average(self._moments[1]))
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper ends of the central predictive interval of mass ``level``."""
@@ -86,6 +88,17 @@ class Prediction:
             )
         levels = np.array([1 - level, 1 + level]) / 2
         lower, upper = np.asarray(mixture.quantiles(self._stacked, self.shape, levels))
+        return lower, upper
+
+    def epistemic_interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """As `interval`, but for the mean, and so without the noise."""
+        check_fraction("level", level)
+        levels, stacked = np.array([1 - level, 1 + level]) / 2, self._stacked
+        if isinstance(stacked, LatentNormal) and np.any(stacked.latent_scale):
+            functions = dist.Normal(stacked.loc, stacked.latent_scale, validate_args=False)
+            lower, upper = np.asarray(mixture.quantiles(functions, self.shape, levels))
+        else:
+            lower, upper = np.quantile(self.means, levels, axis=0)
         return lower, upper
 
     def encode(self, y: Any) -> np.ndarray:

@@ -1,0 +1,30 @@
+"""Distributions of rows that a Gaussian process ties together, and of each such row alone."""
+
+from typing import Any
+
+import jax
+import numpyro.distributions as dist
+
+
+class LatentNormal(dist.Normal):
+    """A Normal of which ``latent_scale`` is uncertainty about the function, and the rest noise."""
+
+    pytree_data_fields = ("latent_scale",)
+
+    def __init__(
+        self, loc: Any, scale: Any, latent_scale: Any, *, validate_args: bool | None = None
+    ) -> None:
+        self.latent_scale = latent_scale
+        super().__init__(loc, scale, validate_args=validate_args)
+
+
+class JointRows(dist.Distribution):
+    """One event of many rows, which inference never stacks: each draw would hold a matrix."""
+
+    def given_the_others(self, value: jax.Array) -> dist.Distribution:
+        """Each row's distribution, given the values of all the other rows."""
+        raise NotImplementedError
+
+    def given_a_function(self, rng_key: jax.Array) -> dist.Distribution:
+        """Each row's distribution, given one draw of the function."""
+        raise NotImplementedError
