@@ -62,22 +62,25 @@ PUBLIC = {
         TemperatureSweep accuracy brier choose_scale class_correlation class_dominance coverage crps
         diagnose ece expected_information learn_temperature nll prior_check prior_predict rmse
         learned_covariance scale_prior scale_sweep scores sensitivity to_arviz
-        Certificate Curve Spectrum contraction effective_dimension mode_connectivity pac_bayes""",
+        Certificate Curve Spectrum contraction effective_dimension mode_connectivity pac_bayes
+        empirical_ntk limit_check prior_covariance""",
     ".gp": "hsgp kernels latent marginal sparse",
+    ".gp.kernels": """ArcSine Constant ConvNNGP Kernel Linear Matern12 Matern32 Matern52 NNGP NTK
+        Periodic RBF RationalQuadratic SpectralMixture""",
     ".handlers": "temper",
     ".linalg": "Blocks Dense Diagonal Draws Factorized Gaussian Kronecker LowRank Mixture",
-    ".mcmc": "MCLMC ParallelTempering SGHMC SGLD TemperedHMC TemperedNUTS",
+    ".mcmc": "EllipticalSlice MCLMC ParallelTempering SGHMC SGLD TemperedHMC TemperedNUTS",
     ".methods": """Method bayes_binn gaussian_mixture hmc ivon laplace learning_rule map_estimate
         mclmc mean_field nuts ogn parallel_tempering sghmc sgld vogn von
-        ensemble mc_dropout pac_bayes subspace swag""",
-    ".models": "classification regression",
+        elliptical_slice ensemble mc_dropout pac_bayes subspace swag""",
+    ".models": "classification garch gp_classification gp_regression regression volatility",
     ".nn": """avg_pool conv dense equinox_module flax_module layer_norm lenet max_pool mlp priors
         resnet""",
     ".nn.priors": "ARD Binary Gaussian Hierarchical Laplace PointEstimate StudentT",
     ".optim": "IVONState ivon sample variance",
     ".plots": """class_correlation entropy_map expected_information predictive_bands prior_draws
         reliability scale_sweep sensitivity temperature_sweep training_trace
-        curve_loss loss_surface spectrum""",
+        covariance curve_loss loss_surface spectrum""",
     ".vi": """AutoBayesBiNN AutoGaussianMixture AutoIVON AutoLaplace AutoMeanField AutoOGN AutoRule
         AutoVOGN AutoVON Rule estimates families steps""",
     ".vi.estimates": "GaussNewton Gradient Hessian Messages Probe Relaxation SquaredGradient",

@@ -11,6 +11,7 @@ from numpyro_bnn.diagnostics.information import (
     expected_information,
     sensitivity,
 )
+from numpyro_bnn.diagnostics.limits import limit_check, prior_covariance
 from numpyro_bnn.diagnostics.metrics import accuracy, brier, coverage, crps, ece, nll, rmse, scores
 from numpyro_bnn.diagnostics.prior import class_dominance, prior_check
 from numpyro_bnn.diagnostics.prior_draws import prior_predict
@@ -18,6 +19,7 @@ from numpyro_bnn.diagnostics.processes import learned_covariance
 from numpyro_bnn.diagnostics.report import Problem, Report
 from numpyro_bnn.diagnostics.scaling import scale_prior
 from numpyro_bnn.diagnostics.sweep import ScaleSweep, choose_scale, scale_sweep
+from numpyro_bnn.diagnostics.tangent import empirical_ntk
 from numpyro_bnn.diagnostics.temperature import TemperatureSweep, learn_temperature
 from numpyro_bnn.posterior.curve import Curve, mode_connectivity
 
@@ -43,13 +45,16 @@ __all__ = [
     "diagnose",
     "ece",
     "effective_dimension",
+    "empirical_ntk",
     "expected_information",
     "learn_temperature",
     "learned_covariance",
+    "limit_check",
     "mode_connectivity",
     "nll",
     "pac_bayes",
     "prior_check",
+    "prior_covariance",
     "prior_predict",
     "rmse",
     "scale_prior",

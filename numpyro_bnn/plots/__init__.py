@@ -5,6 +5,7 @@ this module does not import matplotlib.
 """
 
 from numpyro_bnn.plots._fits import reliability, temperature_sweep, training_trace
+from numpyro_bnn.plots._kernels import covariance
 from numpyro_bnn.plots._landscapes import curve_loss, loss_surface, spectrum
 from numpyro_bnn.plots._predictions import entropy_map, predictive_bands
 from numpyro_bnn.plots._priors import class_correlation, prior_draws, scale_sweep
@@ -12,6 +13,7 @@ from numpyro_bnn.plots._rows import expected_information, sensitivity
 
 __all__ = [
     "class_correlation",
+    "covariance",
     "curve_loss",
     "entropy_map",
     "expected_information",

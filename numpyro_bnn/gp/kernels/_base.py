@@ -35,6 +35,9 @@ class Kernel:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if "_matrix" in vars(cls):  # What it inherits would pass over the new formula.
+            for name in {"_between", "_within", "_diag"} - set(vars(cls)):
+                setattr(cls, name, getattr(Kernel, name))
 
         def flatten(kernel: Kernel) -> tuple[Any, Any]:
             attributes = vars(kernel)

@@ -114,7 +114,6 @@ class ConvNNGP(Network):
         pads = lax.padtype_to_pads(
             moment.shape[:2], (size, size), (stride, stride), self.padding.upper()
         )
-        # Without the barrier, what comes before is worked out again for each offset.
         moment = jnp.pad(moment, [*pads] + [(0, 0)] * (moment.ndim - 2))
         height, width = (length - size + 1 for length in moment.shape[:2])
         if min(height, width) < 1:
@@ -122,6 +121,7 @@ class ConvNNGP(Network):
                 f"The images are too small for `depth={self.depth}` with `kernel_size={size}` and "
                 "no padding. Use `padding='same'`, or fewer layers."
             )
+        # Without the barrier, what comes before is worked out again for each offset.
         moment = lax.optimization_barrier(moment)
         moment = sum(moment[i : i + height : stride] for i in range(size))  # type: ignore
         return sum(moment[:, i : i + width : stride] for i in range(size)) / size**2  # type: ignore

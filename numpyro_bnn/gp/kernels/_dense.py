@@ -1,6 +1,7 @@
 """The kernels of infinitely wide dense networks."""
 
 import math
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -40,11 +41,11 @@ class ArcSine(Kernel):
 
     @compiled
     def _matrix(self, x1: jax.Array, x2: jax.Array) -> jax.Array:
-        return self._output(of_pairs(self._scaled(x1), self._scaled(x2)))
+        return of_pairs(self._output, self._scaled(x1), self._scaled(x2))
 
     @compiled
     def _diag(self, x: jax.Array) -> jax.Array:
-        return self._output(of_rows(self._scaled(x)))
+        return of_rows(self._output, self._scaled(x))
 
 
 class Network(Kernel):
@@ -75,26 +76,23 @@ class Dense(Network):
     def _output(self, covariance: jax.Array, tangent: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-    def _propagate(self, inputs: Moments, width: int) -> jax.Array:
+    def _propagate(self, width: int, inputs: Moments) -> jax.Array:
         def layer(state: tuple[Moments, jax.Array], _: None) -> Any:
             hidden, slopes = ACTIVATIONS[self.activation](state[0])
             output = self._affine(hidden)
             return (output, output.product + self.weight_scale**2 * slopes * state[1]), None
 
         first = self._affine(inputs, width)
-        # Layers written out fuse into one pass, but many take long to compile.
-        (last, tangent), _ = jax.lax.scan(
-            layer, (first, first.product), length=self.depth, unroll=self.depth <= 1
-        )
+        (last, tangent), _ = jax.lax.scan(layer, (first, first.product), length=self.depth)
         return self._output(last.product, tangent)
 
     @compiled
     def _matrix(self, x1: jax.Array, x2: jax.Array) -> jax.Array:
-        return self._propagate(of_pairs(x1, x2), x1.shape[1])
+        return of_pairs(partial(self._propagate, x1.shape[1]), x1, x2)
 
     @compiled
     def _diag(self, x: jax.Array) -> jax.Array:
-        return self._propagate(of_rows(x), x.shape[1])
+        return of_rows(partial(self._propagate, x.shape[1]), x)
 
 
 class NNGP(Dense):

@@ -1,5 +1,6 @@
 """Distances and phases between points."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,8 +9,10 @@ from jax.lax import stop_gradient
 
 from numpyro_bnn.gp.kernels._points import Points
 
-# Up to this many columns are subtracted one by one. More go through a matrix product.
+# Up to this many columns are subtracted pair by pair. More go through a matrix product.
 FEW_COLUMNS = 16
+# Work on up to this many numbers is done in one piece.
+_AT_ONCE_ON_CPU, _AT_ONCE_ELSEWHERE = 2**17, 2**26
 
 
 def inner(x1: jax.Array, x2: jax.Array) -> jax.Array:
@@ -17,26 +20,66 @@ def inner(x1: jax.Array, x2: jax.Array) -> jax.Array:
     return jnp.matmul(x1, x2.T, precision="highest")
 
 
-def squared_distance(x1: Points, x2: Points, lengthscale: Any = 1.0) -> jax.Array:
-    """The squared Euclidean distance between rows, in units of ``lengthscale``.
+def of_distances(
+    fn: Callable[[jax.Array, Any, Any], jax.Array],
+    x1: Points,
+    x2: Points,
+    lengthscale: Any = 1.0,
+    extras: tuple[Any, Any] = (None, None),
+) -> jax.Array:
+    """The matrix of a function of the squared Euclidean distance, in units of ``lengthscale``.
 
-    It is exactly zero between equal rows, and has its true derivatives there.
+    The distance between equal rows is exactly zero, and has its true derivatives.
+
+    Args:
+        fn: Takes one row's squared distances to all the others, that row's extras, and those of
+            the others. The rows are on the last axis, and it must not matter which side is which.
+        x1: Of shape (n, columns).
+        x2: Of shape (m, columns).
+        lengthscale: One, or one for each column. A matrix gives a distance for each of its rows.
+        extras: For each side, a pytree of arrays whose first axis is the rows.
     """
-    width = x1.high.shape[1]
+    (count1, width), count2 = x1.high.shape, len(x2.high)
+    if count1 > count2:  # Few long rows are faster than many short ones.
+        return of_distances(fn, x2, x1, lengthscale, extras[::-1]).T
+    lengthscale = jnp.asarray(lengthscale) * jnp.ones(width)
     # The inputs are divided by a constant, so that no derivative depends on their units.
-    unit = stop_gradient(jnp.asarray(lengthscale))
+    unit = stop_gradient(lengthscale).reshape(-1, width).max(axis=0)
     ratio = unit / lengthscale
-    each, shared = (ratio, 1.0) if unit.size > 1 else (jnp.ones(width), ratio.reshape(()) ** 2)
-    if width > FEW_COLUMNS:
-        middle = x1.middle()
-        z1, z2 = (x.minus(middle) / unit * each for x in (x1, x2))
-        return shared * _by_product(z1, z2)
-    inverse = jnp.broadcast_to(1 / unit, (width,))
-    total: Any = 0.0
-    for i in range(width):
-        difference = x1.at((slice(None), i, None)).minus(x2.at((None, slice(None), i)))
-        total += (difference * inverse[i]) ** 2 * each[i] ** 2
-    return shared * total
+    others = _rows_last(extras[1])
+
+    if width > FEW_COLUMNS and lengthscale.ndim == 1:
+        middle = x2.middle()
+        squared = _by_product(*(x.minus(middle) / unit * ratio for x in (x1, x2)))
+        return _by_rows(lambda row, own: fn(row, own, others), (squared, extras[0]), count2)
+
+    columns, inverse, weights = _rows_last(x2), 1 / unit[:, None], ratio**2
+
+    def one(point: Points, own: Any) -> jax.Array:
+        squares = (point.at((slice(None), None)).minus(columns) * inverse) ** 2
+        if width == 1:
+            return fn(weights * squares[0], own, others)
+        return fn(jnp.matmul(weights, squares, precision="highest"), own, others)
+
+    return _by_rows(one, (x1, extras[0]), count2 * width)
+
+
+def _rows_last(tree: Any) -> Any:
+    return jax.tree.map(lambda array: jnp.moveaxis(array, 0, -1), tree)
+
+
+def _by_rows(fn: Callable[..., jax.Array], arguments: tuple[Any, ...], size: int) -> jax.Array:
+    """Maps ``fn``, which works on ``size`` numbers, over the rows of its arguments.
+
+    A gradient works each row out again. On a CPU that stays in the cache, and is several times
+    faster than storing whole matrices.
+    """
+    on_cpu = jax.default_backend() == "cpu"
+    at_once = (_AT_ONCE_ON_CPU if on_cpu else _AT_ONCE_ELSEWHERE) // max(size, 1)
+    if len(jax.tree.leaves(arguments)[0]) <= at_once:
+        return jax.vmap(fn)(*arguments)
+    each = jax.checkpoint(lambda row: fn(*row), prevent_cse=False)
+    return jax.lax.map(each, arguments, batch_size=None if on_cpu else max(at_once, 1))
 
 
 def _by_product(z1: jax.Array, z2: jax.Array) -> jax.Array:

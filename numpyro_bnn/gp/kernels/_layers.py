@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from numpyro_bnn.gp.kernels._distance import is_apart, root, squared_distance, with_value
+from numpyro_bnn.gp.kernels._distance import is_apart, of_distances, root, with_value
 from numpyro_bnn.gp.kernels._points import Points
 
 
@@ -36,19 +36,21 @@ class Moments(NamedTuple):
         return self.bound - self.gap
 
 
-def of_pairs(x1: jax.Array, x2: jax.Array) -> Moments:
-    """The moments of ``x @ w``, with standard normal ``w``, for each pair of rows."""
-    first, second = jnp.sum(x1**2, axis=1, keepdims=True), jnp.sum(x2**2, axis=1, keepdims=True)
-    directions = (Points(x / _or_one(root(s))) for x, s in ((x1, first), (x2, second)))
-    return Moments(
-        first, second.T, root(first) * root(second.T) * squared_distance(*directions) / 2
-    )
+def of_pairs(fn: Callable[[Moments], jax.Array], x1: jax.Array, x2: jax.Array) -> jax.Array:
+    """For each pair of rows, ``fn`` of the moments of ``x @ w`` with standard normal ``w``."""
+
+    def of_chords(squared: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+        return fn(Moments(first, second, root(first) * root(second) * squared / 2))
+
+    squares = jnp.sum(x1**2, axis=1), jnp.sum(x2**2, axis=1)
+    first, second = (x / _or_one(root(s))[:, None] for x, s in zip((x1, x2), squares, strict=True))
+    return of_distances(of_chords, Points(first), Points(second), extras=squares)
 
 
-def of_rows(x: jax.Array) -> Moments:
+def of_rows(fn: Callable[[Moments], jax.Array], x: jax.Array) -> jax.Array:
     """The same for each row with itself."""
     squares = jnp.sum(x**2, axis=1)
-    return Moments(squares, squares, jnp.zeros_like(squares))
+    return fn(Moments(squares, squares, jnp.zeros_like(squares)))
 
 
 def affine(inputs: Moments, weight_variance: Any, bias_variance: Any) -> Moments:

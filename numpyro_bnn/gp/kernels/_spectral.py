@@ -11,7 +11,7 @@ from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.data_checks import non_finite_error
 from numpyro_bnn.core.options import check_count
 from numpyro_bnn.gp.kernels._base import Kernel
-from numpyro_bnn.gp.kernels._distance import cycles, squared_distance
+from numpyro_bnn.gp.kernels._distance import cycles, of_distances
 from numpyro_bnn.gp.kernels._hyperparameters import hyperparameter
 from numpyro_bnn.gp.kernels._points import Points, as_array
 from numpyro_bnn.gp.kernels._spectrum import find_components
@@ -94,20 +94,20 @@ class SpectralMixture(Kernel):
     def _between(self, x1: Points, x2: Points) -> jax.Array:
         x1, x2, weights = x1.flat(), x2.flat(), jnp.ravel(self.weights)
         self._check(x1.high.shape[1])
-        frequencies = jnp.reshape(self.frequencies, (len(weights), 1, -1))
+        frequencies = jnp.reshape(self.frequencies, (len(weights), -1))
         lengthscales = jnp.reshape(self.lengthscales, (len(weights), -1))
 
         def waves(x: Points) -> tuple[jax.Array, jax.Array]:
+            x = x.at((slice(None), None))
             turns = cycles(x, x1.middle(), Points(1 / frequencies), frequencies)
             angle = 2 * math.pi * turns.sum(axis=-1)
             return jnp.cos(angle), jnp.sin(angle)
 
-        (cos1, sin1), (cos2, sin2) = waves(x1), waves(x2)
-        total: Any = 0.0
-        for q, lengthscale in enumerate(lengthscales):
-            wave = jnp.outer(cos1[q], cos2[q]) + jnp.outer(sin1[q], sin2[q])
-            total += weights[q] * wave * jnp.exp(-0.5 * squared_distance(x1, x2, lengthscale))
-        return total
+        def mixture(squared: jax.Array, own: Any, others: Any) -> jax.Array:
+            cosine = own[0][:, None] * others[0] + own[1][:, None] * others[1]
+            return jnp.matmul(weights, cosine * jnp.exp(-0.5 * squared), precision="highest")
+
+        return of_distances(mixture, x1, x2, lengthscales, (waves(x1), waves(x2)))
 
     def _diag(self, x: jax.Array) -> jax.Array:
         self._check(x.shape[1])

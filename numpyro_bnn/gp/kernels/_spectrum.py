@@ -8,6 +8,7 @@ from scipy import ndimage, optimize
 _MOST_CELLS = 2**20
 _MOST_JOINT_COLUMNS = 3  # With more, each column's spectrum is searched by itself.
 _FEWEST_CYCLES = 1.5  # Anything slower belongs to the trend.
+_TREND_SPANS = 3  # The trend's lengthscale, in spans of the data.
 
 
 class Component(NamedTuple):
@@ -36,6 +37,8 @@ class Periodogram:
         for column, index in zip(columns, self._kept, strict=True):
             self.frequencies[..., column] = index / 2
         self.columns = columns
+        # Noise exceeds its mean by this factor somewhere in about one spectrum in a hundred.
+        self._chance = np.log(np.prod(2 * steps + 1)) + 4
 
     def power(self, y: np.ndarray) -> np.ndarray:
         """The power at each frequency, summed over the columns of ``y``."""
@@ -48,14 +51,29 @@ class Periodogram:
         side = (41, 13, 7)[power.ndim - 1]
         return np.exp(ndimage.uniform_filter(np.log(power), side) + np.euler_gamma)
 
-    def peak(self, y: np.ndarray, taken: list[np.ndarray]) -> tuple[float, np.ndarray]:
-        """The strongest new line that stands out from its neighbours. Its power is 0 if none."""
+    def peak(self, y: np.ndarray, seen: list[np.ndarray]) -> tuple[float, np.ndarray]:
+        """The power and frequency of the strongest new peak. Its power is 0 if there is none."""
         power = self.power(y)
-        stands_out = power > (np.log(power.size) + 3) * self.background(power)
-        for other in (0, *taken, *(-frequency for frequency in taken)):
-            stands_out &= abs(self.frequencies - other).max(axis=-1) >= _FEWEST_CYCLES
+        level = np.maximum(self.background(power), _typical(power))
+        stands_out = power > self._chance * level
+        for other in (0, *seen, *(-frequency for frequency in seen)):
+            stands_out &= self._away_from(other) >= _FEWEST_CYCLES
         power = np.where(stands_out, power, 0)
         return power.max(), self.frequencies.reshape(power.size, -1)[power.argmax()]
+
+    def is_line(self, power: float, frequency: np.ndarray, rest: np.ndarray) -> bool:
+        """Whether a peak towers over what is left around it once its wave is taken away."""
+        distance = self._away_from(frequency)
+        around = self.power(rest)[(distance >= 1) & (distance <= 4)]
+        return bool(around.size and power > self._chance * _typical(around))
+
+    def _away_from(self, frequency: np.ndarray | int) -> np.ndarray:
+        return abs(self.frequencies - frequency).max(axis=-1)
+
+
+def _typical(power: np.ndarray) -> float:
+    """The mean of noise's power, which is exponential, from its median."""
+    return float(np.median(power) / np.log(2))
 
 
 def find_components(x: np.ndarray, y: np.ndarray, count: int) -> list[Component]:
@@ -70,17 +88,21 @@ def find_components(x: np.ndarray, y: np.ndarray, count: int) -> list[Component]
     trend = np.hstack([np.ones((len(x), 1)), *((x - 0.5) ** (i + 1) for i in range(degree))])
 
     lines: list[np.ndarray] = []
+    seen: list[np.ndarray] = []
     slopes, residual = _fit(trend, y)
-    while len(lines) < count and residual.var() > 1e-10 * y.var():
-        peaks = [(*each.peak(residual, lines), each.columns) for each in periodograms]
-        power, frequency, columns = max(peaks, key=lambda peak: peak[0])
+    while len(lines) < count and len(seen) < 3 * count and residual.var() > 1e-12 * np.mean(y**2):
+        peaks = [(*each.peak(residual, seen), each) for each in periodograms]
+        power, frequency, periodogram = max(peaks, key=lambda peak: peak[0])
         if not power:
             break
-        lines.append(_sharpen(x, residual, frequency, columns))
-        slopes, residual = _fit(np.hstack([trend, *(_wave(x, line) for line in lines)]), y)
+        seen.append(_sharpen(x, residual, frequency, periodogram.columns))
+        trial = _fit(np.hstack([trend, *(_wave(x, line) for line in (*lines, seen[-1]))]), y)
+        if periodogram.is_line(power, seen[-1], trial[1]):
+            lines.append(seen[-1])
+            slopes, residual = trial
 
     span, size = np.ones(width), trend.shape[1]
-    parts = [Component(np.mean((trend @ slopes[:size]) ** 2), span / 20 / width, span)]
+    parts = [Component(np.mean((trend @ slopes[:size]) ** 2), span / 50 / width, span)]
     for line, pair in zip(lines, slopes[size:].reshape(-1, 2, y.shape[1]), strict=True):
         parts.append(Component(np.mean(pair**2), line, span))
     number = max(count - len(parts), 1)
@@ -88,7 +110,13 @@ def find_components(x: np.ndarray, y: np.ndarray, count: int) -> list[Component]
         parts += _bands(periodograms[0], residual, number)
     else:
         parts += _scales(x, residual, number)
-    return sorted(parts, key=lambda part: -part.weight)[:count]
+    strongest = sorted(range(len(parts)), key=lambda i: -parts[i].weight)[:count]
+    # The data show a short stretch of the trend. A draw of lengthscale l and variance v changes
+    # over a unit with variance v / l², and so has variance v / (12 l²) within it.
+    level = np.mean((trend @ slopes[:size]).mean(axis=0) ** 2)
+    weight = level + 12 * _TREND_SPANS**2 * (parts[0].weight - level) / width
+    parts[0] = parts[0]._replace(weight=weight, lengthscale=_TREND_SPANS * span)
+    return [parts[i] for i in strongest]
 
 
 def _wave(x: np.ndarray, frequency: np.ndarray) -> np.ndarray:
@@ -115,18 +143,19 @@ def _sharpen(x: np.ndarray, y: np.ndarray, start: np.ndarray, columns: list[int]
 
 
 def _bands(periodogram: Periodogram, residual: np.ndarray, count: int) -> list[Component]:
-    """Splits what rises above the noise into shells of frequency, each with half the last's power."""
+    """Splits what rises above the noise into shells of frequency, each half as strong."""
     power = periodogram.power(residual)
-    background = periodogram.background(power)
-    floor = np.median(background)
-    signal = np.where(background > 3 * floor, power, 0) + floor / 100
+    floor = _typical(power)
+    is_signal = ndimage.uniform_filter(power, (13, 7, 5)[power.ndim - 1]) > 3 * floor
+    signal = np.where(is_signal, np.maximum(power - floor, 0), 0) + floor / 1000
     frequencies = periodogram.frequencies.reshape(power.size, -1)
     order = np.argsort(np.linalg.norm(frequencies, axis=1), kind="stable")
     frequencies, signal = frequencies[order], signal.ravel()[order]
     shares = 0.5 ** np.arange(count)
     shares /= shares.sum()
     ends = np.searchsorted(signal.cumsum() / signal.sum(), shares.cumsum())
-    total = np.mean(residual**2) * min(signal.sum() / power.sum(), 1)
+    # Parseval's identity, on a grid twice as fine as the data resolve.
+    total = min(signal.sum() / 2**power.ndim / len(residual) / residual.size, np.mean(residual**2))
 
     bands = []
     for share, start, end in zip(shares, [0, *ends], ends, strict=False):

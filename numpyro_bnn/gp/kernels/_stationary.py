@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.gp.kernels._base import Kernel
-from numpyro_bnn.gp.kernels._distance import cycles, is_apart, squared_distance
+from numpyro_bnn.gp.kernels._distance import cycles, is_apart, of_distances
 from numpyro_bnn.gp.kernels._hyperparameters import check_width, hyperparameter
 from numpyro_bnn.gp.kernels._points import Points, split
 
@@ -27,7 +27,9 @@ class Radial(Kernel):
     def _between(self, x1: Points, x2: Points) -> jax.Array:
         x1, x2 = x1.flat(), x2.flat()
         check_width("lengthscale", self.lengthscale, x1.high.shape[1])
-        return self.variance * self._correlation(squared_distance(x1, x2, self.lengthscale))
+        return of_distances(
+            lambda squared, *_: self.variance * self._correlation(squared), x1, x2, self.lengthscale
+        )
 
     def _diag(self, x: jax.Array) -> jax.Array:
         check_width("lengthscale", self.lengthscale, x.shape[1])
@@ -118,7 +120,9 @@ class Periodic(Kernel):
             angle = 2 * math.pi * cycles(x, x1.middle(), period, 1 / period.high)
             return Points(jnp.hstack([fn(angle) / self.lengthscale for fn in (jnp.cos, jnp.sin)]))
 
-        return self.variance * jnp.exp(-0.5 * squared_distance(wound(x1), wound(x2)))
+        return of_distances(
+            lambda squared, *_: self.variance * jnp.exp(-0.5 * squared), wound(x1), wound(x2)
+        )
 
     def _diag(self, x: jax.Array) -> jax.Array:
         self._check(x.shape[1])
