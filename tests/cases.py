@@ -24,6 +24,7 @@ METHODS = {
     "sghmc": bnn.methods.sghmc(),
     "mclmc": bnn.methods.mclmc(),
     "parallel_tempering": bnn.methods.parallel_tempering(),
+    "elliptical_slice": bnn.methods.elliptical_slice(),
     "ivon": bnn.methods.ivon(),
     "von": bnn.methods.von(),
     "vogn": bnn.methods.vogn(),
@@ -40,8 +41,9 @@ METHODS = {
 }
 MEAN_FIELD = ("ivon", "laplace_diag", "swag")
 LAPLACE = tuple(name for name in METHODS if "laplace" in name)
-SAMPLERS = ("nuts", "hmc", "sgld", "sghmc", "mclmc", "parallel_tempering", "subspace")
-FULL_BATCH = ("nuts", "hmc", "mclmc", "parallel_tempering", "subspace", *LAPLACE[1:])
+EVERY_ROW = ("nuts", "hmc", "mclmc", "parallel_tempering", "elliptical_slice", "subspace")
+SAMPLERS = (*EVERY_ROW, "sgld", "sghmc")
+FULL_BATCH = (*EVERY_ROW, *LAPLACE[1:])
 MINIBATCH = tuple(name for name in METHODS if name not in FULL_BATCH)
 # Their variances come from squared gradients. `tests/rule` holds those to their own fixed points.
 EMPIRICAL = ("vogn", "ogn")

@@ -18,7 +18,9 @@ def check_steps(posterior: Posterior, findings: Findings) -> None:
     """Adds what the sample statistics show."""
     stats = posterior.sample_stats
     is_loose = "energy_variance" in stats and default_variance(posterior.target) > TIGHT
-    if "diverging" in stats:
+    if "num_evaluations" in stats:
+        _check_slices(stats["diverging"], findings)
+    elif "diverging" in stats:
         _check_divergences(stats["diverging"], is_loose, findings)
     signs = [*_limit_signs(posterior, findings), *_heat_signs(posterior, findings)]
     if signs:
@@ -47,6 +49,18 @@ def _check_divergences(diverging: np.ndarray, is_loose: bool, findings: Findings
             f"{count} of {diverging.size} transitions diverged.",
             "Take smaller steps (a higher `target_accept_prob`, or a lower `step_size` or "
             "`energy_variance`), or non-centre hierarchical sites.",
+        )
+
+
+def _check_slices(diverging: np.ndarray, findings: Findings) -> None:
+    findings.stats["divergences"] = count = int(diverging.sum())
+    if count:
+        findings.flag(
+            "divergences",
+            f"{count} of {diverging.size} transitions met a NaN density close to the draws, which "
+            "counted as zero.",
+            "Give the sites priors whose supports keep the density defined. If the posterior is "
+            "meant to end there, make its log density minus infinity beyond.",
         )
 
 

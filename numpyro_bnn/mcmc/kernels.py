@@ -6,6 +6,7 @@ from typing import Any
 
 from numpyro_bnn.core.types import Model, Temper
 from numpyro_bnn.mcmc.base import TargetKernel
+from numpyro_bnn.mcmc.elliptical import Elliptical
 from numpyro_bnn.mcmc.hamiltonian import Hamiltonian
 from numpyro_bnn.mcmc.microcanonical import Microcanonical
 from numpyro_bnn.mcmc.replicas import Replicas
@@ -127,6 +128,41 @@ class MCLMC(TargetKernel):
 
     def get_diagnostics_str(self, state: Any) -> str:
         return f"steps of size {state.step_size:.2e}. energy={state.potential_energy:.4g}"
+
+
+class EllipticalSlice(TargetKernel):
+    """Elliptical slice sampling, for latent Gaussian models such as those of `gp.latent`.
+
+    It has no step size and rejects nothing. Sites with Normal priors move on ellipses of their
+    prior, and all sites on those of a Student-t that warm-up fits, so it takes any model. Only
+    warm-up takes gradients.
+
+    Args:
+        model: A NumPyro model.
+        steps_per_sample: Steps in one of ``MCMC``'s iterations.
+        warm_start: Whether warm-up begins with Adam.
+        temperature: T.
+        temper: "likelihood" targets p(D|w)^(1/T) p(w); "posterior" (p(D|w) p(w))^(1/T).
+        likelihood: The likelihood sites, if not the observed ones.
+    """
+
+    method = "elliptical_slice"
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        steps_per_sample: int = 10,
+        warm_start: bool = True,
+        temperature: Any = 1.0,
+        temper: Temper = "likelihood",
+        likelihood: str | Iterable[str] | None = None,
+    ) -> None:
+        super().__init__(model, temperature, temper, likelihood, full_batch=True)
+        self._settings = Elliptical(steps_per_sample, warm_start)
+
+    def get_diagnostics_str(self, state: Any) -> str:
+        return f"{state.num_evaluations:.1f} densities a step. energy={state.potential_energy:.4g}"
 
 
 class ParallelTempering(TargetKernel):

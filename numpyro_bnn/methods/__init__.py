@@ -7,7 +7,7 @@ from numpyro_bnn.methods.iterates import swag
 from numpyro_bnn.methods.method import Method
 from numpyro_bnn.methods.minibatch import sghmc, sgld
 from numpyro_bnn.methods.modes import laplace, map_estimate
-from numpyro_bnn.methods.samplers import hmc, mclmc, nuts, parallel_tempering
+from numpyro_bnn.methods.samplers import elliptical_slice, hmc, mclmc, nuts, parallel_tempering
 from numpyro_bnn.methods.subspaces import subspace
 from numpyro_bnn.methods.variational import (
     bayes_binn,
@@ -23,6 +23,7 @@ from numpyro_bnn.methods.variational import (
 __all__ = [
     "Method",
     "bayes_binn",
+    "elliptical_slice",
     "ensemble",
     "gaussian_mixture",
     "hmc",

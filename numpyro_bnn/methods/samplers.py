@@ -9,6 +9,7 @@ import numpy as np
 from numpyro_bnn.core.dependence import is_network
 from numpyro_bnn.core.options import check_count
 from numpyro_bnn.core.target import Target
+from numpyro_bnn.mcmc.elliptical import Elliptical, normal_sites
 from numpyro_bnn.mcmc.hamiltonian import Hamiltonian
 from numpyro_bnn.mcmc.microcanonical import Microcanonical
 from numpyro_bnn.mcmc.replicas import Replicas
@@ -18,6 +19,7 @@ from numpyro_bnn.methods.method import Method
 from numpyro_bnn.posterior import Posterior
 
 _MCLMC_WORK = 9e10  # Steps times latent values times rows, over all the chains.
+_SLICE_WORK = 2e11  # The same, for one chain.
 
 
 def nuts(
@@ -97,6 +99,40 @@ def mclmc(
         return run_chains("mclmc", sampler, target, rng_key, chains, lengths, progress_bar, each)
 
     return Method("mclmc", run, full_batch=True)
+
+
+def elliptical_slice(
+    *,
+    num_steps: int | None = None,
+    num_chains: int = 4,
+    num_warmup: int | None = None,
+    num_samples: int | None = None,
+    warm_start: bool = True,
+) -> Method:
+    """Elliptical slice sampling on all the data, for latent Gaussian models above all.
+
+    Args:
+        num_steps: The steps of one chain, warm-up included. By default 500 for each latent value,
+            from 1,500 to 20,000, as the cost of a step allows.
+        num_chains: The number of chains.
+        num_warmup: How many of the steps are warm-up; by default half.
+        num_samples: About how many draws each chain keeps, as for `sgld`.
+        warm_start: Whether warm-up begins with Adam.
+    """
+    check_lengths(num_steps, num_chains, num_warmup, num_samples)
+    name = "elliptical_slice"
+
+    def run(target: Target, rng_key: jax.Array, progress_bar: bool) -> Posterior:
+        target.require_latents(f"`{name}`")
+        size, has_fixed_kernels = target.layout.size, normal_sites(target) == target.layout.names
+        cost = size * target.num_observations if has_fixed_kernels else target.cost
+        usual = int(np.clip(min(500 * size, _SLICE_WORK / cost), 1500, 20_000))
+        total = num_steps or max(usual, 2 * (num_warmup or 0))
+        each, lengths = split_steps(target, total, num_chains, num_warmup, num_samples)
+        sampler = Elliptical(each, warm_start)
+        return run_chains(name, sampler, target, rng_key, num_chains, lengths, progress_bar, each)
+
+    return Method(name, run, full_batch=True)
 
 
 def parallel_tempering(

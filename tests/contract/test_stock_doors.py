@@ -26,6 +26,7 @@ KERNELS = {
     "sghmc": lambda model, **options: bnn.mcmc.SGHMC(model, batch_size=20, **options),
     "mclmc": bnn.mcmc.MCLMC,
     "parallel_tempering": bnn.mcmc.ParallelTempering,
+    "elliptical_slice": bnn.mcmc.EllipticalSlice,
 }
 GUIDES = {
     "ivon": bnn.vi.AutoIVON,
@@ -55,7 +56,7 @@ def run_svi(guide, key, *args, num_steps=4000, **options):
     [(name, how) for name in ("nuts", "sgld") for how in ("sequential", "vectorized", "parallel")]
     + [("hmc", "vectorized"), ("hmc", jax.vmap)]
     + [("sghmc", "vectorized"), ("mclmc", "vectorized"), ("parallel_tempering", "vectorized")]
-    + [("mclmc", "parallel")],
+    + [("mclmc", "parallel"), ("elliptical_slice", "vectorized")],
 )
 def test_chain_methods(name, chain_method, key):
     if chain_method == "parallel" and jax.local_device_count() < 2:
