@@ -61,11 +61,13 @@ def _location_scale(base: Any, reference: Any) -> list[jax.Array]:
     return [location, scale, jnp.sqrt(remainder) * log_df]
 
 
-def _categorical(base: Any, reference: Any) -> list[jax.Array]:
+def _categorical(base: Any, reference: Any, shape: Shape) -> jax.Array:
+    """In one array: a slice for each of many classes is slow to compile and to run."""
     log_probs = jax.nn.log_softmax(to_outputs(reference)["logits"])
     logits = jnp.where(jnp.isfinite(log_probs), to_outputs(base)["logits"], 0.0)
     centered = logits - jnp.sum(jnp.exp(log_probs) * logits, axis=-1, keepdims=True)
-    return list(jnp.moveaxis(jnp.exp(log_probs / 2) * centered, -1, 0))
+    rows = jnp.broadcast_to(jnp.exp(log_probs / 2) * centered, shape + centered.shape[-1:])
+    return jnp.moveaxis(rows, -1, 0)
 
 
 def _bernoulli(base: Any, reference: Any) -> list[jax.Array]:
@@ -84,7 +86,6 @@ def _poisson(base: Any, reference: Any) -> list[jax.Array]:
 
 _ROOTS: dict[type, Callable[[Any, Any], list[jax.Array]]] = {
     **dict.fromkeys(_LOCATION_SCALE, _location_scale),
-    **dict.fromkeys(CATEGORICAL, _categorical),
     **dict.fromkeys(BERNOULLI, _bernoulli),
     **dict.fromkeys((dist.BinomialLogits, dist.BinomialProbs), _binomial),
     dist.Poisson: _poisson,
@@ -142,7 +143,9 @@ def whitened(
     if moves:
         base = copy.copy(base)
         base.loc = base.loc - term.value
-    if type(base) in _ROOTS:
+    if type(base) in CATEGORICAL:
+        rows = _categorical(base, fixed, shape)
+    elif type(base) in _ROOTS:
         rows = jnp.stack([jnp.broadcast_to(x, shape) for x in _ROOTS[type(base)](base, fixed)])
     elif type(base) is dist.MultivariateNormal:  # Its mean's part is known, and independent.
         identity = jnp.broadcast_to(jnp.eye(base.event_shape[0]), fixed.scale_tril.shape)
