@@ -23,8 +23,9 @@ from numpyro_bnn.linalg import Kronecker
 Factors = dict[Layer, tuple[np.ndarray, np.ndarray]]
 
 _WIDEST = 8192  # Inputs or outputs. A factor holds the square of that.
-_EXACT_OUTPUTS = 32  # Of one row. Each takes a backward pass; more share `_PROBES` random ones.
-_PROBES = 8
+_EXACT_OUTPUTS = 32  # Of one row. Each takes a backward pass; more may share random ones.
+_LEAST_PROBES = 8
+_DRAWS_AN_OUTPUT = 200  # Of a layer. With fewer random gradients, G's eigenvalues are spread out.
 
 
 def _tapped(local: Local, batch: Batch, rng_key: jax.Array) -> tuple[Tapped, list[Any]]:
@@ -65,7 +66,7 @@ def factorable(layers: tuple[Layer, ...], names: tuple[str, ...]) -> tuple[Layer
     )
 
 
-def _cotangents(shapes: list[Any]) -> tuple[int, Any]:
+def _cotangents(shapes: list[Any], probes: int) -> tuple[int, Any]:
     """How many backward passes to take, and the cotangent of each, given a key and its number.
 
     A site's residuals have its rows second. One pass takes the same output of every row, which is
@@ -73,11 +74,12 @@ def _cotangents(shapes: list[Any]) -> tuple[int, Any]:
     """
     shapes = [(*shape, 1)[: max(len(shape), 2)] for shape in shapes]
     widths = [math.prod(shape) // shape[1] for shape in shapes]
+    is_exact = sum(widths) <= max(_EXACT_OUTPUTS, probes)
 
     def cotangent(rng_key: jax.Array, number: jax.Array) -> jax.Array:
-        if sum(widths) > _EXACT_OUTPUTS:
+        if not is_exact:
             size = sum(map(math.prod, shapes))
-            return jax.random.rademacher(subkey(rng_key, number), (size,), float) / _PROBES**0.5
+            return jax.random.rademacher(subkey(rng_key, number), (size,), float) / probes**0.5
         parts = [jnp.zeros(0)]
         for i, (first, rows, *rest) in enumerate(shapes):
             chosen = jax.nn.one_hot(number - sum(widths[:i]), widths[i]).reshape(first, 1, *rest)
@@ -85,7 +87,14 @@ def _cotangents(shapes: list[Any]) -> tuple[int, Any]:
             parts.append(jnp.ravel(chosen * signs))
         return jnp.concatenate(parts)
 
-    return sum(widths) if sum(widths) <= _EXACT_OUTPUTS else _PROBES, cotangent
+    return sum(widths) if is_exact else probes, cotangent
+
+
+def _share_of_rows(target: Target, batch: Batch) -> float:
+    if batch is None or target.batching is None:
+        return 1.0
+    name, size, _ = target.batching.groups[0]
+    return len(batch[name]) / size
 
 
 @compiled
@@ -93,7 +102,9 @@ def _sums(local: Local, layers: tuple[Layer, ...]) -> dict[str, Any]:
     def on_batch(batch: Batch, rng_key: jax.Array) -> dict[str, Any]:
         found, shapes = _tapped(local, batch, rng_key)
         _, inputs, pull = found.vjp(layers)
-        count, cotangent = _cotangents(shapes)
+        share = _share_of_rows(local.target, batch)
+        needs = [_DRAWS_AN_OUTPUT * x.shape[1] * share / len(inputs[x.weight]) for x in layers]
+        count, cotangent = _cotangents(shapes, math.ceil(max(_LEAST_PROBES, *needs)))
 
         def add(number: jax.Array, totals: Any) -> Any:
             return {

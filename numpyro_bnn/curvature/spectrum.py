@@ -1,5 +1,7 @@
 """The leading eigenvectors of a `Local` curvature in units of the prior's, by Lanczos."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +13,9 @@ from numpyro_bnn.core.noise import subkey
 from numpyro_bnn.core.options import check_memory
 from numpyro_bnn.curvature import matrices
 from numpyro_bnn.curvature.local import Local
+
+_CHECKING_DEPTH = 15
+_MAX_PRODUCTS = 1000  # For one probe.
 
 
 class Eigenpairs(NamedTuple):
@@ -25,6 +30,18 @@ def depth_for(rank: int) -> int:
     return rank + max(rank // 2, 20)
 
 
+def _across(known: Any, vector: Any) -> Any:
+    return vector - known @ vector @ known
+
+
+def _product(local: Local, scale: Any, known: Any, with_rest: bool, vector: Any) -> jax.Array:
+    """The scaled curvature times a vector, as if the data said nothing along ``known``."""
+    across = _across(known, vector)
+    rest = local.rest_product(scale * across) if with_rest else 0.0
+    found = _across(known, scale * (local.observed_product(scale * across) + rest))
+    return found + with_rest * (vector - across)
+
+
 @compiled
 def _lanczos(
     local: Local, scale: Any, known: Any, rng_key: jax.Array, depth: int, with_rest: bool
@@ -32,21 +49,13 @@ def _lanczos(
     """The Krylov basis and tridiagonal matrix from random signs, across the ``known`` vectors."""
     from matfree import decomp
 
-    def across(vector: jax.Array) -> jax.Array:
-        return vector - known @ vector @ known
-
-    def product(vector: jax.Array) -> jax.Array:
-        direction = scale * across(vector)
-        rest = local.rest_product(direction) if with_rest else 0.0
-        found = across(scale * (local.observed_product(direction) + rest))
-        return found + with_rest * (vector - across(vector))
-
     with jax.default_matmul_precision("highest"):
-        start = across(jax.random.rademacher(subkey(rng_key), scale.shape, scale.dtype))
+        product = partial(_product, local, scale, known, with_rest)
+        start = _across(known, jax.random.rademacher(subkey(rng_key), scale.shape, scale.dtype))
         basis, tridiagonal, *_ = decomp.tridiag_sym(depth, custom_vjp=False)(product, start)
         # Once the Krylov space is exhausted, the next vectors are no longer orthogonal.
         is_sound = jnp.all(jnp.tril(jnp.abs(basis @ basis.T - jnp.eye(depth))) < 1e-3, axis=1)
-    return basis, tridiagonal, jnp.maximum(jnp.cumprod(is_sound).sum(), 1), jnp.sum(start**2)
+    return basis, tridiagonal, jnp.maximum(jnp.cumprod(is_sound).sum(), 1)
 
 
 def _ritz(tridiagonal: Any, count: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -72,7 +81,7 @@ def eigenpairs(local: Local, scale: np.ndarray, rank: int, with_rest: bool) -> E
     values, vectors, known = np.zeros(0), *np.zeros((2, 0, size), dtype)
     for turn in range(depth):
         key = jax.random.key(turn)
-        basis, *found, _ = _lanczos(local, scale.astype(dtype), known, key, depth, with_rest)
+        basis, *found = _lanczos(local, scale.astype(dtype), known, key, depth, with_rest)
         new, mixing = _ritz(*found)
         rows = mixing.T.astype(dtype) @ np.asarray(basis)[: len(new)]
         is_whole = len(new) == depth or np.isnan(new).any()
@@ -87,23 +96,62 @@ def eigenpairs(local: Local, scale: np.ndarray, rank: int, with_rest: bool) -> E
     return Eigenpairs(values[order], vectors[order])
 
 
+def remaining_range(local: Local, scale: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Values within the spectrum of the whole curvature across ``known``, out to near its ends.
+
+    The run that found ``known`` cannot tell: it sees a crowd of close eigenvalues as one or a few.
+    """
+    dtype, depth = local.vector.dtype, min(_CHECKING_DEPTH, local.layout.size - len(known))
+    arrays = scale.astype(dtype), known.astype(dtype)
+    return _ritz(*_lanczos(local, *arrays, jax.random.key(len(known)), depth, True)[1:])[0]
+
+
+@compiled
+def _observed_product(local: Local, scale: Any, known: Any, vector: Any) -> jax.Array:
+    with jax.default_matmul_precision("highest"):
+        return _product(local, scale, known, False, vector)
+
+
+def _quadrature(product: Callable[[np.ndarray], np.ndarray], probe: np.ndarray) -> np.ndarray:
+    """A lower and an upper limit of z'H inv(I + H) z, by conjugate gradients on I + H.
+
+    They are the Gauss-Radau and the Gauss rule. The second alone is far
+    too high until the steps number about the root of the largest eigenvalue.
+    """
+    least = 0.99  # Just under the smallest eigenvalue of I + H.
+    residual, direction, radau = probe, probe, 1 / least
+    low, high = 0.0, (square := probe @ probe)
+    for _ in range(_MAX_PRODUCTS):
+        if not high - low > 1e-3 * (1 + low):
+            break
+        image = direction + product(direction)
+        length = square / (direction @ image)
+        residual, high = residual - length * image, high - length * square
+        ratio, spare = residual @ residual / square, max(radau - length, 0)
+        direction, square = residual + ratio * direction, ratio * square
+        radau = spare / (least * spare + ratio) if spare else 1 / least
+        low = max(high - radau * square, 0)
+    return np.array([low, max(high, 0)])
+
+
 def remaining_dimension(
     local: Local, scale: np.ndarray, known: np.ndarray, rng_key: jax.Array
 ) -> tuple[float, float]:
-    """The sum of v / (1 + v) over the eigenvalues of J'J across ``known``, and its standard error.
+    """The sum of v / (1 + v) over the eigenvalues of J'J across ``known``, from random probes.
 
-    This is stochastic Lanczos quadrature.
+    Also its error: the probes' standard error, plus what their quadrature leaves open.
     """
     dtype, size = local.vector.dtype, local.layout.size
     count = int(np.clip(2e9 // (size * local.target.num_observations), 1, 16))
-    depth, found = min(60, size - len(known)), []
-    for key in jax.random.split(rng_key, count):
-        _, tridiagonal, sound, length = _lanczos(
-            local, scale.astype(dtype), known.astype(dtype), key, depth, False
-        )
-        values, mixing = _ritz(tridiagonal, sound)
-        values = np.maximum(values, 0)
-        found.append(float(length) * np.sum(mixing[0] ** 2 * values / (1 + values)))
+    arrays = jax.device_put((scale.astype(dtype), known.astype(dtype)))
+
+    def product(vector: np.ndarray) -> np.ndarray:
+        return np.asarray(_observed_product(local, *arrays, vector.astype(dtype)), float)
+
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
+    probes = (_across(known, rng.choice([-1.0, 1.0], size)) for _ in range(count))
+    low, high = np.transpose([_quadrature(product, probe) for probe in probes])
+    found = (low + high) / 2
     # A probe's variance is at most twice the sum of the squared terms, and each term is below 1.
-    error = np.std(found, ddof=1) if count > 4 else np.sqrt(2 * np.mean(found))
-    return float(np.mean(found)), float(error / np.sqrt(count))
+    spread = np.std(found, ddof=1) if count > 4 else np.sqrt(2 * np.mean(found))
+    return float(np.mean(found)), float(spread / np.sqrt(count) + np.mean(high - low) / 2)

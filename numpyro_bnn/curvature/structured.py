@@ -162,6 +162,9 @@ def _low_rank(local: Local, rank: int) -> Structured:
     values = np.maximum(np.abs(values), least)
     order = np.argsort(-np.abs(np.log(values)), kind="stable")
     kept, dropped = values[order[:rank]], values[order[rank:]]
+    if len(values) < layout.size:
+        others = spectrum.remaining_range(local, prior**-0.5, vectors[order[:rank]])
+        dropped = np.append(dropped, np.maximum(np.abs(others), least))
     part = LowRank(prior**-0.5, vectors[order[:rank]], kept**-0.5)
     return Structured(
         _on_device([part], [layout.names], layout),

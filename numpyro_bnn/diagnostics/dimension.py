@@ -27,7 +27,8 @@ class Spectrum:
     Attributes:
         effective_dimension: The sum of v / (1 + v) over all the eigenvalues v.
         error: Its standard error, which comes from those beyond ``eigenvalues``.
-        eigenvalues: The largest, in falling order: the data's precision over the prior's.
+        eigenvalues: The largest, in falling order: the data's precision over the prior's. Where
+            many lie close together some are passed over, but ``effective_dimension`` counts them.
         directions: For each, a row in the order of ``target.layout``, one prior standard deviation
             long.
     """
@@ -78,7 +79,7 @@ def effective_dimension(
 ) -> Spectrum:
     """The spectrum of the tempered likelihood's Gauss-Newton matrix, in units of the prior.
 
-    Lanczos finds the leading eigenvalues, and its quadrature what the others add. Sites that set a
+    Lanczos finds the leading eigenvalues, and random probes what the others add. Sites that set a
     prior's width are held at their values.
 
     Args:

@@ -165,6 +165,16 @@ def test_lanczos_finds_all_that_few_rows_determine_and_says_when_it_has_not(key)
     assert codes(fit(linear, x, y, method=laplace("lowrank", rank=5)), key) == {"rank_too_low"}
 
 
+def test_a_repeated_eigenvalue_beyond_the_rank_is_reported():
+    def model(d, y):
+        w = numpyro.sample("w", dist.Normal().expand(d.shape[1:]))
+        numpyro.sample("y", dist.Normal(d * w), obs=y)
+
+    d = np.sqrt(np.r_[np.full(60, 2.0), np.linspace(0, 0.4, 940)])[None]
+    posterior = fit(model, d, 0 * d, method=laplace("lowrank", rank=10, start={"w": 0 * d[0]}))
+    assert posterior.details["dropped_curvature"] == pytest.approx(3, rel=0.01)
+
+
 def _own(x):
     h = bnn.nn.layer_norm("norm", jnp.tanh(bnn.nn.conv("conv", x, 3, 2)))
     return numpyro.sample("free", dist.Normal(1, 1)) * bnn.nn.dense("head", h.mean((1, 2)), 3)
@@ -252,6 +262,16 @@ def test_a_thousand_classes_need_no_array_of_classes_by_parameters(key, monkeypa
     monkeypatch.setattr(logits, "_of_rows", spy)
     exact = posterior.predict(key, x[:2], probit=True).logit_variance
     assert seen[0] < 4 * 1000 * 129_000 / 10
+
+    w, a = (
+        posterior.target.layout.unravel(np.asarray(posterior.distribution.mean)),
+        np.c_[x, [1] * 30],
+    )
+    p = scipy.special.softmax(x @ w["head.w"] + w["head.b"], axis=1)
+    a = a * np.r_[np.full(128, np.sqrt(2 / 128)), 1]  # In units of the prior.
+    (of_a, u), (of_g, v) = map(np.linalg.eigh, (a.T @ a / 30, np.diag(p.sum(0)) - p.T @ p))
+    expected = (a[:2] @ u) ** 2 @ (1 / (1 + np.outer(of_a, of_g))) @ v.T**2
+    np.testing.assert_allclose(exact, expected, rtol=2e-3)
     drawn = posterior.predict(key, x[:2], probit=True, num_samples=20).logit_variance
     assert np.mean(drawn / exact) == pytest.approx(1, abs=0.05)
 
