@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import logit, rel_entr
 
 from numpyro_bnn.core import descent
 from numpyro_bnn.core.dependence import fixed_starts
 from numpyro_bnn.core.loop import iterate, progress
 from numpyro_bnn.core.noise import normal_like, subkey
 from numpyro_bnn.core.options import check_count, check_positive
+from numpyro_bnn.core.start import network_scale
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
 from numpyro_bnn.curvature.mode import Search, default_num_steps
@@ -20,8 +22,8 @@ from numpyro_bnn.posterior import Posterior
 from numpyro_bnn.vi import bounds
 
 _DELTA = 0.025
-_FIRST_SHARE = 0.1  # Of the model's prior variance.
-_POWER = 0.5  # The loss is (1 - p^_POWER) / _POWER: bounded, but not flat where p is small.
+_FIRST_POWER = 0.2
+_MEMORY = 50  # Steps, over which the error is averaged.
 
 
 class _Problem(NamedTuple):
@@ -50,27 +52,37 @@ def pac_bayes(*, num_steps: int | None = None, learning_rate: float = 0.1) -> Me
         site, layout = bounds.label_site(target), target.layout
         init_key, batch_key, noise_key = jax.random.split(rng_key, 3)
         means, variances = jax.device_get(bounds.prior_moments(target))
-        # A start that is given, or that was adjusted to suit the data, may have seen the data.
-        is_adjusted = target.dispersion != 1 or any(target.shifts.values())
-        seen = layout.names if is_adjusted else fixed_starts(target, least_ndim=0)
-        center = jax.device_get(target.init(init_key)) | {name: means[name] for name in seen}
+        center = _center(target, init_key, means, variances)
         search = Search(target, True, num_steps or default_num_steps(target), learning_rate)
         zeros = jax.tree.map(np.zeros_like, center)
-        q = {
-            "offset": zeros,
-            "log_ratio": zeros,
-            "log_share": np.log(target.heat * 0 + _FIRST_SHARE),
-        }
+        zero = np.zeros((), target.temperature.dtype)
+        q = {"offset": zeros, "log_ratio": zeros, "log_share": zero}
         problem = _Problem(search.descent(batch_key, ()), site, center, variances, noise_key)
         with progress(search.num_steps, "pac_bayes", progress_bar) as bar:
-            state = q, descent.adam_init(q)
-            (q, _), history = iterate(_step, problem, state, search.num_steps, bar)
+            state = q, descent.adam_init(q), zero
+            (q, *_), history = iterate(_step, problem, state, search.num_steps, bar)
         mean, std = map(layout.ravel, _gaussian(problem, q))
         details = {"prior_mean": np.asarray(layout.ravel(center))}
         held = Gaussian(mean, Diagonal(std**-2))
         return Posterior(target, held, method="pac_bayes", history=history, details=details)
 
     return Method("pac_bayes", run)
+
+
+def _center(target: Target, rng_key: jax.Array, means: Position, variances: Position) -> Position:
+    """A random start that has not seen the data.
+
+    One that is given, computed from the data or adjusted to suit it may have, and is replaced.
+    """
+    is_adjusted = target.dispersion != 1 or any(target.shifts.values())
+    seen = {*fixed_starts(target, least_ndim=0), *bounds.starts_from_data(target)}
+    center = jax.device_get(target.init(rng_key))
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
+    for name in (name for name in target.layout.names if is_adjusted or name in seen):
+        mean = means[name]
+        width = np.minimum(np.sqrt(variances[name]), network_scale(mean.shape)) * (mean.ndim > 1)
+        center[name] = np.asarray(mean + width * rng.normal(size=mean.shape), mean.dtype)
+    return center
 
 
 def _gaussian(problem: _Problem, q: Any) -> tuple[Position, Position]:
@@ -80,30 +92,44 @@ def _gaussian(problem: _Problem, q: Any) -> tuple[Position, Position]:
     return mean, jax.tree.map(lambda s, x: s * jnp.exp(x), width, q["log_ratio"])
 
 
+def _kl_inverse(error: jax.Array, budget: jax.Array) -> jax.Array:
+    def halve(_: Any, ends: Any) -> Any:
+        middle = (ends[0] + ends[1]) / 2
+        is_within = rel_entr(error, middle) + rel_entr(1 - error, 1 - middle) <= budget
+        return jnp.where(is_within, middle, ends[0]), jnp.where(is_within, ends[1], middle)
+
+    return jax.lax.fori_loop(0, 18, halve, (error, jnp.ones_like(error)))[0]
+
+
 def _step(problem: _Problem, state: Any) -> tuple[Any, jax.Array]:
-    (q, moments), run = state, problem.run
+    """Adam on the bound, whose gradient lies along ``weight * error + budget``.
+
+    The loss (1 - p^a) / a stands in for the error. It starts near the log loss, which is steep
+    where a label's probability p is small, and ends as 1 - p. Any a below 1 flatters flat guesses,
+    so if it stayed there a fit to few rows would fall back to the prior.
+    """
+    (q, moments, error), run = state, problem.run
     target, step = run.target, moments.count
     noise = normal_like(subkey(problem.noise_key, step), q["offset"])
     batch = target.draw_batch(run.rng_key, step)
+    power = _FIRST_POWER + (1 - _FIRST_POWER) * jnp.minimum((step + 1) / run.num_steps, 1.0)
 
-    def objective(q: Any) -> tuple[jax.Array, jax.Array]:
+    def objective(q: Any) -> tuple[jax.Array, Any]:
         position = jax.tree.map(lambda m, s, e: m + s * e, *_gaussian(problem, q), noise)
-        error, log_probs = bounds.classify(target, problem.site, position, batch)
+        wrong, log_probs = bounds.classify(target, problem.site, position, batch)
         pairs = zip(*map(jax.tree.leaves, (q["offset"], q["log_ratio"])), strict=True)
         kl = sum(jnp.sum(x**2 + jnp.expm1(2 * r) - 2 * r) for x, r in pairs) / 2
         index = jnp.maximum(bounds.DENSITY * (np.log(bounds.WIDEST) - q["log_share"]), 1)
-        half = bounds.budget(kl, index, target.num_observations, _DELTA, jnp) / 2
+        budget = bounds.budget(kl, index, target.num_observations, _DELTA, jnp)
+        mean = jnp.clip(error + (wrong - error) / jnp.minimum(step + 1, _MEMORY), 1e-4, 0.999)
+        bound = _kl_inverse(mean, jax.lax.stop_gradient(budget))
+        weight = logit(bound) - logit(mean)
+        loss = -jnp.mean(jnp.expm1(power * log_probs)) / power
+        return loss + budget / weight, (mean, bound)
 
-        def bound(error: jax.Array) -> jax.Array:  # Just above the kl-inverse, for small errors.
-            return (jnp.sqrt(error + half) + jnp.sqrt(half)) ** 2
-
-        # The loss stands in for the error in the gradient alone.
-        loss = -jnp.mean(jnp.expm1(_POWER * log_probs)) / (2 * _POWER)
-        return bound(error + loss - jax.lax.stop_gradient(loss)), bound(error)
-
-    gradient, value = jax.grad(objective, has_aux=True)(q)
+    gradient, (error, bound) = jax.grad(objective, has_aux=True)(q)
     rate = run.learning_rate * descent.decay(step, run.num_steps)
     direction, moments = descent.adam_direction(gradient, moments)
     paces = {"offset": rate, "log_ratio": rate / 3, "log_share": rate / 3}
     moved = {n: jax.tree.map(lambda x, d, n=n: x - paces[n] * d, q[n], direction[n]) for n in q}
-    return (moved, moments), value
+    return (moved, moments, error), bound

@@ -58,6 +58,11 @@ def label_site(target: Target) -> str:
         )
     if site.shape[0] < 2:
         raise ModelError("A bound needs at least two rows.")
+    if read := [name for name in target.call.data if name not in target.call.arrays]:
+        raise ModelError(
+            f"The model reads the values of `{read[0]}` while it is traced, so the data may set "
+            "its prior or its shape. Write those as constants."
+        )
     _check_prior(target)
     return site.name
 
@@ -96,6 +101,22 @@ def _check_prior(target: Target) -> None:
                 "sites, so it is tuned on the same rows. Fix it in the model; `methods.pac_bayes` "
                 "and `tune_scale=True` choose its scale and pay for the choice."
             )
+
+
+def starts_from_data(target: Target) -> tuple[str, ...]:
+    """The latent sites whose starting value is computed from an argument."""
+
+    def starts(data: dict[str, Any]) -> list[jax.Array]:
+        call = replace(target.call, arrays=target.call.arrays | data)
+        position = replace(target, call=call).init(jax.random.key(0))
+        return [position[name] for name in target.layout.names]
+
+    jaxpr = flat_program(starts, target.call.data)[0].jaxpr
+    moved, pairs = (
+        reached(jaxpr, jaxpr.invars),
+        zip(target.layout.names, jaxpr.outvars, strict=True),
+    )
+    return tuple(name for name, var in pairs if id(var) in moved)
 
 
 @compiled

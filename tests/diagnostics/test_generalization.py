@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
@@ -10,6 +11,7 @@ import numpyro.distributions as dist
 import pytest
 import scipy.stats
 from cases import NOISE, PRIOR, fit, linear, linear_posterior, regression_data
+from sklearn.datasets import load_digits
 
 import numpyro_bnn as bnn
 from numpyro_bnn.diagnostics import contraction, effective_dimension, pac_bayes
@@ -60,6 +62,18 @@ def test_lanczos_counts_repeated_eigenvalues_and_those_beyond_the_rank(rows, ran
     error = found.effective_dimension - 3 * np.sum(values / (1 + values))
     assert abs(error) < 3 * found.error + 0.01
     assert found.eigenvalues[0] == pytest.approx(values[-1], rel=1e-4)
+
+
+def test_the_effective_dimension_of_a_spectrum_that_spans_many_decades(key):
+    def model(d, y):
+        w = numpyro.sample("w", dist.Normal().expand(d.shape[1:]))
+        numpyro.sample("y", dist.Normal(d * w), obs=y)
+
+    values = np.r_[1e7 / np.arange(1, 501) ** 2, np.zeros(500)]
+    target = bnn.Target.from_model(model, np.sqrt(values)[None], np.zeros((1, 1000)))
+    point = bnn.Posterior(target, bnn.Draws(np.zeros((1, 1, 1000), np.float32)), kind="point")
+    found = effective_dimension(point, key, rank=5)
+    assert abs(found.effective_dimension - np.sum(values / (1 + values))) < 3 * found.error < 3
 
 
 def logistic(x, y=None):
@@ -119,12 +133,40 @@ def test_the_fitted_bound_holds_and_is_vacuous_on_random_labels(key):
     assert pac_bayes(fit(logistic, X, Y[::-1], method=bnn.methods.pac_bayes()), key).vacuous
 
 
+def test_a_start_that_has_seen_the_data_is_not_the_priors_centre():
+    def model(x, y):
+        def start(key):
+            return 20 * (y - 0.5) @ x / len(x) + 0.1 * jax.random.normal(key, (5,))
+
+        w = numpyro.sample("w", dist.Normal(0, 2).expand([5]), infer={"init": start})
+        v = numpyro.sample("v", dist.Normal().expand([5, 1]), infer={"init": np.full((5, 1), 9.0)})
+        u = numpyro.sample("u", dist.Normal().expand([5]))
+        numpyro.sample("y", dist.Bernoulli(logits=x @ (w + v[:, 0] + u)), obs=y)
+
+    posterior = fit(model, X, Y, method=bnn.methods.pac_bayes(num_steps=1))
+    center = posterior.target.layout.unravel(posterior.details["prior_mean"])
+    assert not center["w"].any()
+    assert 0 < np.abs(center["v"]).max() < 3
+    assert center["u"].all()
+
+
+@pytest.mark.slow
+def test_a_network_on_few_rows_does_not_fall_back_to_the_prior(key):
+    def model(x, y):
+        numpyro.sample("y", dist.Categorical(logits=bnn.nn.mlp("net", x, [64, 10])), obs=y)
+
+    x, y = load_digits(return_X_y=True)
+    posterior = fit(model, x / 16, y, method=bnn.methods.pac_bayes(), batch_size=128)
+    assert pac_bayes(posterior, key, num_samples=2000).bound < 0.65
+
+
 @pytest.mark.parametrize(
     ("scale", "message"),
     [
         (lambda x: numpyro.param("s", 1.0), r"\['s'\] were tuned on the same data"),
         (lambda x: jnp.exp(numpyro.sample("s", dist.Normal())), "'w' is set by the data or by"),
         (lambda x: 1 / x.std(), "'w' is set by the data or by"),
+        (lambda x: 1 / np.asarray(x).std(), "reads the values of `x`"),
         (lambda x: numpyro.sample("s", dist.HalfNormal()), "site 's' is HalfNormal"),
     ],
 )
