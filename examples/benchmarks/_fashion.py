@@ -17,16 +17,16 @@ def parser(description):
     return result
 
 
-def load(folder, part):
-    """Standardised pixels and labels of the part "train" or "t10k"."""
+def load(folder, part, center=0.286, spread=0.353):
+    """Pixels and labels of the part "train" or "t10k". The defaults standardise the first."""
 
     def read(name, header):
         with gzip.open(folder / f"{part}-{name}-ubyte.gz") as file:
             return np.frombuffer(file.read()[header:], np.uint8)
 
     pixels = read("images-idx3", 16).reshape(-1, 784).astype(np.float32)
-    pixels -= 0.286 * 255
-    pixels /= 0.353 * 255
+    pixels -= center * 255
+    pixels /= spread * 255
     return pixels, read("labels-idx1", 8).astype(np.int32)
 
 

@@ -2,17 +2,13 @@
 
 The last 10,000 training rows choose the peers' settings, and the temperature of the likelihood for
 IVON, which `AutoNormal` then shares. Each is then trained on all 60,000 rows and scored on the test
-rows; IVON at T = 1 too. The data folder holds the four `*-ubyte.gz` files.
+rows; IVON at T = 1 too.
 """
 
-import argparse
-import gzip
 import time
-from pathlib import Path
 
+import _fashion
 import jax
-import jax.numpy as jnp
-import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import optax
@@ -22,22 +18,6 @@ from numpyro.infer.autoguide import AutoNormal
 import numpyro_bnn as bnn
 
 BATCH, EPOCHS, KEY = 128, 20, jax.random.key(0)
-
-
-def load(folder, part):
-    def read(name, header):
-        return np.frombuffer(
-            gzip.open(folder / f"{part}-{name}-ubyte.gz").read()[header:], np.uint8
-        )
-
-    pixels = read("images-idx3", 16).reshape(-1, 784).astype(np.float32) / 255
-    return jnp.asarray((pixels - 0.286) / 0.353), jnp.asarray(read("labels-idx1", 8), int)
-
-
-def model(x, y=None):
-    logits = bnn.nn.mlp("net", x, [256, 10])
-    with numpyro.plate("data", len(x)):
-        numpyro.sample("y", dist.Categorical(logits=logits), obs=y)
 
 
 def run_epochs(step, state, x, y):
@@ -58,7 +38,7 @@ def schedule(rate, x):
 
 
 def adamw(x, y, rate, weight_decay):
-    target = bnn.Target.from_model(model, x[:BATCH], y[:BATCH])
+    target = bnn.Target.from_model(_fashion.model, x[:BATCH], y[:BATCH])
     optimizer, weights = optax.adamw(schedule(rate, x), weight_decay=weight_decay), target.init(KEY)
 
     def loss(w, x, y):
@@ -82,7 +62,7 @@ def auto_normal(x, y, temperature, rate, init_scale):
         ):
             numpyro.sample("y", dist.Categorical(logits=logits), obs=y_batch)
 
-    target = bnn.Target.from_model(model, x[:BATCH], y[:BATCH])
+    target = bnn.Target.from_model(_fashion.model, x[:BATCH], y[:BATCH])
     guide = AutoNormal(
         scaled, init_loc_fn=init_to_value(values=target.init(KEY)), init_scale=init_scale
     )
@@ -99,7 +79,7 @@ def auto_normal(x, y, temperature, rate, init_scale):
 def ivon(x, y, temperature):
     method = bnn.methods.ivon(num_steps=EPOCHS * (len(x) // BATCH))
     return bnn.fit(
-        model,
+        _fashion.model,
         KEY,
         x,
         y,
@@ -124,10 +104,8 @@ def evaluate(label, train, settings, training, held_out):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder of Fashion-MNIST")
-    folder = parser.parse_args().data
-    (x, y), test = load(folder, "train"), load(folder, "t10k")
+    folder = _fashion.parser(__doc__).parse_args().data
+    (x, y), test = jax.device_put([_fashion.load(folder, part) for part in ("train", "t10k")])
     parts = (x[:50_000], y[:50_000]), (x[50_000:], y[50_000:])
     print(f"{'':45}{'NLL':>8}{'accuracy':>10}{'ECE':>8}{'seconds':>9}")
 

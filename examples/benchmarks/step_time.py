@@ -12,20 +12,13 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import optax
+from _fashion import model
 
 import numpyro_bnn as bnn
 
 BATCH = 128
 STEPS = 1000
-
-
-def model(x, y=None):
-    logits = bnn.nn.mlp("net", x, [256, 10])
-    with numpyro.plate("data", len(x)):
-        numpyro.sample("y", dist.Categorical(logits=logits), obs=y)
 
 
 def plain_mlp(w, x):
