@@ -1,5 +1,7 @@
 """The method that `fit` takes when it is given none."""
 
+import math
+
 from numpyro_bnn.core.dependence import is_network
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.methods.method import Method
@@ -13,6 +15,9 @@ _EXACT_GP_NUTS_COST = 1e7  # The few hyperparameters of a kernel need only short
 _NUTS_SIZE, _VON_SIZE, _SGHMC_SIZE = 200, 1000, 20_000
 _VALUES_A_ROW = 20
 _BATCH, _VON_BATCH = 256, 1024
+_GP_ENERGY_VARIANCE = 2e-5
+_VON_WORK = 8000  # Inducing values times the square of the number of outputs.
+_VON_STEPS = 800  # A kernel's few hyperparameters settle sooner than a network's weights.
 
 
 def choose(target: Target, batch_size: int | None) -> tuple[Method, Target]:
@@ -21,18 +26,38 @@ def choose(target: Target, batch_size: int | None) -> tuple[Method, Target]:
     if batch_size is None and structure.processes("marginal", "latent"):
         return _for_exact_gp(target), target
     inducing = {site.name for site in structure.processes("sparse")}
-    if inducing and inducing == set(target.layout.names) and size <= _VON_SIZE:
-        return von(), target if batch_size else target.try_minibatched(_VON_BATCH)
+    if inducing and inducing == set(target.layout.names) and (target.params or size <= _VON_SIZE):
+        return _for_sparse_gp(target, batch_size)
     if batch_size is None:
         if 0 < size <= _NUTS_SIZE and target.cost <= _NUTS_COST and not is_network(target):
             return nuts(), target
         if size > 0 and target.cost <= _MCLMC_COST:
-            return mclmc(), target
+            return _mclmc(target), target
         target = target.try_minibatched(_BATCH if rows > 4 * _BATCH else rows)
     if size == 0:
         return map_estimate(), target
     # With far more values than rows, the best diagonal Gaussian stays close to the prior.
     return ivon() if _SGHMC_SIZE < size <= _VALUES_A_ROW * rows else sghmc(), target
+
+
+def _mclmc(target: Target) -> Method:
+    # Whitened values stiffen as a kernel's amplitude grows, where the usual step diverges.
+    is_whitened = target.structure.processes("latent", "sparse") and not is_network(target)
+    return mclmc(energy_variance=_GP_ENERGY_VARIANCE if is_whitened else None)
+
+
+def _for_sparse_gp(target: Target, batch_size: int | None) -> tuple[Method, Target]:
+    if batch_size is None:
+        rows = target.num_observations
+        target = target.try_minibatched(min(max(rows // 64, _BATCH), _VON_BATCH))
+    # VON takes two gradients for each value, and each averages the likelihood over every output.
+    outputs = sum(math.prod(site.shape[1:]) for site in target.structure.processes("sparse"))
+    if target.layout.size > min(_VON_SIZE, _VON_WORK / outputs**2):
+        return ivon(), target
+    if not target.params:
+        return von(), target
+    epoch = round(target.batches_per_epoch)  # The second half of a run averages whole epochs.
+    return von(num_steps=2 * epoch * max(math.ceil(_VON_STEPS / 2 / epoch), 4)), target
 
 
 def _for_exact_gp(target: Target) -> Method:
@@ -41,7 +66,7 @@ def _for_exact_gp(target: Target) -> Method:
     if size and not target.params:
         if has_latent or is_deep or size > _NUTS_SIZE:
             if target.cost <= _MCLMC_COST:
-                return mclmc()
+                return _mclmc(target)
         elif target.cost <= _EXACT_GP_NUTS_COST:
             return nuts()
     return laplace() if has_latent or (size and not is_deep) else map_estimate()

@@ -1,4 +1,4 @@
-"""What the ready-made models share: standardised inputs to a multilayer perceptron."""
+"""What the ready-made models share: standardised inputs, their targets, and a network."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,24 +11,25 @@ from numpyro import handlers
 
 from numpyro_bnn import nn
 from numpyro_bnn.core.encoding import EncodedModel
-from numpyro_bnn.models._scalers import InputScaler
+from numpyro_bnn.models._labels import Labels
+from numpyro_bnn.models._scalers import InputScaler, TargetScaler
 from numpyro_bnn.models._table import Table, check_same_length
 from numpyro_bnn.nn._arguments import Activation
 from numpyro_bnn.nn._prior_keys import PriorLike
 
+# In standard deviations of y. Without it the likelihood of an interpolating model is unbounded.
+NOISE_FLOOR = 0.001
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class NetworkModel(EncodedModel):
-    """A model whose latent function is the network ``"net"``.
+class TableModel(EncodedModel):
+    """A model whose inputs are a table of numbers.
 
-    Instances hash by identity. Their pytree leaves are the scalers and the prior's numbers.
+    Instances hash by identity. Their pytree leaves are the numbers that they took from the data.
     """
 
     inputs: Table
     x_scaler: InputScaler
-    hidden: tuple[int, ...]
-    activation: Activation
-    prior: PriorLike
 
     def encode(self, x: Any, y: Any = None) -> tuple[Any, Any]:
         x, y = super().encode(x, y)
@@ -42,6 +43,57 @@ class NetworkModel(EncodedModel):
     @property
     def coords(self) -> dict[str, list[Any]]:
         return {"feature": self.inputs.labels}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LabelModel(TableModel):
+    """A model whose targets are class labels."""
+
+    labels: Labels
+
+    @property
+    def classes(self) -> np.ndarray:
+        return self.labels.classes
+
+    @property
+    def coords(self) -> dict[str, list[Any]]:
+        return super().coords | {"class": list(self.labels.values)}
+
+    def encode_targets(self, y: Any) -> Any:
+        return self.labels.indices(y)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class NumberModel(TableModel):
+    """A model whose targets are real numbers, which it observes in the user's units."""
+
+    targets: Table
+    y_scaler: TargetScaler
+
+    @property
+    def coords(self) -> dict[str, list[Any]]:
+        return super().coords | dict.fromkeys(self._dims, self.targets.labels)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return (self.targets.width,) if self.targets.width > 1 else ()
+
+    @property
+    def _dims(self) -> tuple[str, ...]:
+        return ("output",) * len(self._shape)
+
+    def encode_targets(self, y: Any) -> Any:
+        y = self.targets.read(y)
+        return y.reshape(len(y), *self._shape).astype(jnp.result_type(float))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class NetworkModel(TableModel):
+    """A model whose latent function is the network ``"net"``."""
+
+    hidden: tuple[int, ...]
+    activation: Activation
+    prior: PriorLike
 
     def _network(self, x: Any, num_outputs: int, output_dim: str | None) -> jax.Array:
         renamed = {"net.0.in": "feature"}

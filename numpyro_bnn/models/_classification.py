@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from numpyro_bnn.models._base import NetworkModel, as_pytree
+from numpyro_bnn.models._base import LabelModel, NetworkModel, as_pytree
 from numpyro_bnn.models._labels import Labels
 from numpyro_bnn.models._scalers import InputScaler
 from numpyro_bnn.models._table import Table, check_same_length
@@ -19,27 +18,14 @@ from numpyro_bnn.nn._pytree import pytree
 
 @pytree("x_scaler", "prior")
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Classification(NetworkModel):
+class Classification(NetworkModel, LabelModel):
     """The model that `classification` returns."""
-
-    labels: Labels
 
     def __repr__(self) -> str:
         return (
             f"Classification(features={self.inputs.width}, classes={len(self.labels.values)}, "
             f"hidden={self.hidden}, activation={self.activation!r})"
         )
-
-    @property
-    def classes(self) -> np.ndarray:
-        return self.labels.classes
-
-    @property
-    def coords(self) -> dict[str, list[Any]]:
-        return super().coords | {"class": list(self.labels.values)}
-
-    def encode_targets(self, y: Any) -> Any:
-        return self.labels.indices(y)
 
     def forward(self, x: Any, y: Any = None) -> Any:
         logits = self._network(x, len(self.labels.values), "class")

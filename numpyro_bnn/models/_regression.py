@@ -10,7 +10,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from numpyro_bnn.models._base import NetworkModel, as_pytree
+from numpyro_bnn.models._base import NOISE_FLOOR, NetworkModel, NumberModel, as_pytree
 from numpyro_bnn.models._scalers import InputScaler, TargetScaler
 from numpyro_bnn.models._table import Table, check_same_length
 from numpyro_bnn.nn._arguments import Activation, counts
@@ -20,8 +20,6 @@ from numpyro_bnn.nn.priors import Gaussian
 
 Noise = Literal["constant", "heteroscedastic", "student_t"]
 
-# In standard deviations of y. Without it the likelihood of an interpolating network is unbounded.
-_NOISE_FLOOR = 0.001
 # Narrower hidden layers are so smooth that input-dependent noise explains sharp features away.
 _HIDDEN_SCALE = 2.0
 _FEW_ROWS = 500
@@ -29,11 +27,9 @@ _FEW_ROWS = 500
 
 @pytree("x_scaler", "y_scaler", "prior")
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Regression(NetworkModel):
+class Regression(NetworkModel, NumberModel):
     """The model that `regression` returns."""
 
-    targets: Table
-    y_scaler: TargetScaler
     noise: Noise
 
     def __repr__(self) -> str:
@@ -42,32 +38,16 @@ class Regression(NetworkModel):
             f"hidden={self.hidden}, activation={self.activation!r}, noise={self.noise!r})"
         )
 
-    @property
-    def coords(self) -> dict[str, list[Any]]:
-        return super().coords | dict.fromkeys(self._dims, self.targets.labels)
-
-    @property
-    def _shape(self) -> tuple[int, ...]:
-        return (self.targets.width,) if self.targets.width > 1 else ()
-
-    @property
-    def _dims(self) -> tuple[str, ...]:
-        return ("output",) * len(self._shape)
-
-    def encode_targets(self, y: Any) -> Any:
-        y = self.targets.read(y)
-        return y.reshape(len(y), *self._shape).astype(jnp.result_type(float))
-
     def forward(self, x: Any, y: Any = None) -> Any:
         width, shape = self.targets.width, (len(x), *self._shape)
         y_mean, y_std = jnp.asarray(self.y_scaler.mean), jnp.asarray(self.y_scaler.std)
         if self.noise == "heteroscedastic":
             f = self._network(x, 2 * width, None)
-            scale = y_std * (_NOISE_FLOOR + jax.nn.softplus(f[:, width:].reshape(shape)))
+            scale = y_std * (NOISE_FLOOR + jax.nn.softplus(f[:, width:].reshape(shape)))
         else:
             f = self._network(x, width, "output" if self._shape else None)
             noise = self._sample_per_output("noise", dist.LogNormal(-1.5, 1.0), start=0.5)
-            scale = numpyro.deterministic("noise_scale", y_std * (_NOISE_FLOOR + noise))
+            scale = numpyro.deterministic("noise_scale", y_std * (NOISE_FLOOR + noise))
         loc = y_mean + y_std * f[:, :width].reshape(shape)
 
         if self.noise == "student_t":

@@ -44,6 +44,10 @@ class InputScaler(NamedTuple):
         """Returns features of mean zero and variance one."""
         return (jnp.asarray(shifted) - self.mean) * self.inverse_std
 
+    def on_host(self, x: np.ndarray) -> np.ndarray:
+        """Both steps for a float64 matrix, in float64."""
+        return (x - self.offset - self.mean) * self.inverse_std
+
 
 class TargetScaler(NamedTuple):
     """The mean and standard deviation of each output; scalars if there is one."""
@@ -66,6 +70,14 @@ class TargetScaler(NamedTuple):
                 "numpyro.enable_x64()."
             )
         return cls(mean.squeeze(), std.squeeze())
+
+    @classmethod
+    def around_zero(cls, y: np.ndarray) -> "TargetScaler":
+        """Returns the scaler of one column whose mean is known to be zero. NaN is passed over."""
+        known = y[~np.isnan(y)]
+        if not known.any():
+            raise ValueError("y has no value but zero or NaN, and so no volatility. Give returns.")
+        return cls(np.zeros(()), np.asarray(np.sqrt(np.mean(known**2))))
 
 
 def _moments(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 """Reads a user's numbers, from arrays, lists or data frames, as a matrix."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -19,11 +19,13 @@ class Table:
         argument: The argument's name, for messages.
         row_shape: The shape of one row.
         columns: The column names, if the training data had any.
+        has_gaps: Whether values may be missing, which are then read as NaN.
     """
 
     argument: str
     row_shape: tuple[int, ...]
     columns: tuple[str, ...] | None
+    has_gaps: bool = False
 
     @classmethod
     def of(cls, argument: str, data: Any) -> "Table":
@@ -34,6 +36,16 @@ class Table:
         if 0 in shape:
             raise ValueError(f"{argument} has no columns. Give at least one.")
         return cls(argument, shape or (1,), columns)
+
+    @classmethod
+    def of_column(cls, argument: str, data: Any, *, has_gaps: bool = False) -> "Table":
+        """Returns the layout of training data that must have one number in a row."""
+        table = cls.of(argument, data)
+        if table.width > 1:
+            raise ValueError(
+                f"{argument} has rows of shape {table.row_shape}, but this model takes one column."
+            )
+        return replace(table, has_gaps=has_gaps)
 
     @property
     def width(self) -> int:
@@ -89,6 +101,8 @@ class Table:
     def _numbers(self, matrix: np.ndarray, labels: list[Any]) -> np.ndarray:
         if matrix.dtype.kind == "b" or _is_real(matrix.dtype):
             return matrix.astype(np.float64, copy=False)
+        if self.has_gaps and matrix.dtype == object:
+            matrix = np.where(np.vectorize(_is_missing)(matrix), np.nan, matrix)
         for (row, column), value in np.ndenumerate(matrix):
             if matrix.dtype != object or not isinstance(value, Real | Decimal | np.bool_):
                 raise ValueError(
@@ -102,6 +116,8 @@ class Table:
         dtype = jnp.result_type(float)
         largest = float(jnp.finfo(dtype).max)
         valid = (matrix >= -largest) & (matrix <= largest)
+        if self.has_gaps:
+            valid |= np.isnan(matrix)
         if not valid.all():
             row, column = np.argwhere(~valid)[0]
             raise ValueError(
@@ -146,6 +162,10 @@ def check_same_length(x: Any, y: Any) -> None:
             f"x has {len(x)} rows but y has {len(y)}, so row {min(len(x), len(y))} has no partner. "
             "Give one target for each row of x."
         )
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or type(value).__name__ == "NAType"
 
 
 def _is_real(dtype: np.dtype) -> bool:
