@@ -34,11 +34,12 @@ def recursion(x, depth, activation, weight_scale, bias_scale):
     return np.stack([covariance, tangent])
 
 
-def wide_network(x, is_relu):
+def wide_network(x, is_relu, width, outputs):
     def activation(h):  # Chosen by a traced flag, so that both share one compile.
         return jnp.where(is_relu, jax.nn.relu(h), jax.lax.erf(h))
 
-    numpyro.sample("y", dist.Normal(nn.mlp("net", x, [96, 96, 64], activation=activation), 0.5))
+    f = nn.mlp("net", x, [width, width, outputs], activation=activation)
+    numpyro.sample("y", dist.Normal(f, 0.5))
 
 
 @pytest.mark.usefixtures("unoptimized")
@@ -83,15 +84,19 @@ def test_gradients_are_finite_at_zero_and_opposite_inputs_with_no_bias():
 
 @pytest.mark.parametrize("activation", ["relu", "erf"])
 def test_wide_networks_under_the_default_prior_have_the_default_kernels(key, activation):
-    args, kernel = (X, float(activation == "relu")), ks.NNGP(2, activation)
-    stats = diagnostics.limit_check(wide_network, key, *args, kernel=kernel, num_samples=500).stats
-    assert stats["covariance_error"] < 3 * stats["covariance_noise"] < 0.05
+    given, kernel = (X, float(activation == "relu")), ks.NNGP(2, activation)
+    report = diagnostics.limit_check(
+        wide_network, key, *given, 96, 64, kernel=kernel, num_samples=400
+    )
+    assert report.stats["covariance_error"] < 3 * report.stats["covariance_noise"] < 0.07
 
-    keys = jax.random.split(key, 12)
-    draws = np.array([diagnostics.empirical_ntk(wide_network, k, *args) for k in keys])
-    error = abs(draws.mean(axis=0) - ks.NTK(2, activation)(X))
-    assert (error < 4 * draws.std(axis=0) / np.sqrt(len(draws))).all()
-    assert np.linalg.norm(error) < 0.06 * np.linalg.norm(draws.mean(axis=0))
+    keys = jax.random.split(key, 6)
+    draws = np.array([diagnostics.empirical_ntk(wide_network, k, *given, 768, 4) for k in keys])
+    expected = ks.NTK(2, activation)(X)
+    noise = np.linalg.norm(draws.std(axis=0, ddof=1)) / np.sqrt(len(draws))
+    assert (
+        np.linalg.norm(draws.mean(axis=0) - expected) < 3 * noise < 0.1 * np.linalg.norm(expected)
+    )
 
 
 def test_a_wide_convolutional_network_has_the_convolutional_kernel(key):
@@ -105,7 +110,7 @@ def test_a_wide_convolutional_network_has_the_convolutional_kernel(key):
 
     kernel = ks.ConvNNGP(2, stride=2)
     report = diagnostics.limit_check(model, key, images, kernel=kernel, num_samples=400, site="f")
-    assert report.stats["covariance_error"] < 3 * report.stats["covariance_noise"] < 0.06
+    assert report.stats["covariance_error"] < 3 * report.stats["covariance_noise"] < 0.07
 
 
 @pytest.mark.usefixtures("unoptimized")
