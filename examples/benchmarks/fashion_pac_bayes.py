@@ -1,6 +1,6 @@
 """A PAC-Bayes certificate on Fashion-MNIST, classes 0-4 against 5-9, and one on random labels.
 
-The network is 784-256-1 and every option is at its default. Pixels run from 0 to 1: standardising
+The network is 784-64-1 and every option is at its default. Pixels run from 0 to 1: standardising
 them would make the prior depend on the data. The test rows only check the bound.
 """
 
@@ -16,7 +16,7 @@ import numpyro_bnn as bnn
 
 
 def model(x, y=None):
-    logits = bnn.nn.mlp("net", x, [256, 1])[:, 0]
+    logits = bnn.nn.mlp("net", x, [64, 1])[:, 0]
     with numpyro.plate("data", len(x)):
         numpyro.sample("y", dist.Bernoulli(logits=logits), obs=y)
 
