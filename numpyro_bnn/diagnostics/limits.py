@@ -171,7 +171,7 @@ def _function_draws(prior: BoundPrior, rng_key: jax.Array, num_samples: int) -> 
     if (draws == draws[0]).all():
         raise ValueError(
             f"Every prior draw gives site {prior.site.name!r} the same mean. Name a site that the "
-            "prior moves in `site`. For `gp.marginal`, which draws no function, call the kernel."
+            "prior moves in `site`."
         )
     return draws
 

@@ -70,6 +70,6 @@ def _ticks(keys: np.ndarray) -> tuple[np.ndarray, list[str]]:
     shown, starts, counts = np.unique(keys, return_index=True, return_counts=True)
     places = starts + (counts - 1) / 2
     if len(shown) > _MOST_GROUPS:
-        places = np.linspace(0, len(keys) - 1, _TICKS).round().astype(int)
-        shown = keys[places]
+        places = np.linspace(0, len(keys) - 1, _TICKS).round()
+        shown = keys[places.astype(int)]
     return places, [f"{key:.4g}" if keys.dtype.kind == "f" else str(key) for key in shown]

@@ -56,7 +56,7 @@ class Periodogram:
         power = self.power(y)
         level = np.maximum(self.background(power), _typical(power))
         stands_out = power > self._chance * level
-        for other in (0, *seen, *(-frequency for frequency in seen)):
+        for other in (np.zeros(1), *seen, *(-frequency for frequency in seen)):
             stands_out &= self._away_from(other) >= _FEWEST_CYCLES
         power = np.where(stands_out, power, 0)
         return power.max(), self.frequencies.reshape(power.size, -1)[power.argmax()]
@@ -67,7 +67,7 @@ class Periodogram:
         around = self.power(rest)[(distance >= 1) & (distance <= 4)]
         return bool(around.size and power > self._chance * _typical(around))
 
-    def _away_from(self, frequency: np.ndarray | int) -> np.ndarray:
+    def _away_from(self, frequency: np.ndarray) -> np.ndarray:
         return abs(self.frequencies - frequency).max(axis=-1)
 
 
