@@ -220,6 +220,9 @@ class Langevin:
 
     def _optimize(self, target: Target, state: LangevinState, num_steps: int) -> LangevinState:
         held = prior_scale_sites(target)
+        if self.learns_params and target.structure.processes("latent", "sparse", "basis"):
+            # Jointly with whitened values a kernel runs off to white noise, and never comes back.
+            held += tuple(target.params)
         search = descent.Descent(target, held, state.scales, state.batch_key, num_steps)
         z, moments, energy = descent.descend(search, state.z, state.moments, self._length)
         return state._replace(z=z, safe=z, moments=moments, minibatch_energy=energy)

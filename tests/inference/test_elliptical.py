@@ -7,6 +7,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 import scipy.linalg
+import scipy.optimize
 import scipy.stats
 from cases import assert_gaussian, codes, fit, linear, linear_posterior, regression_data
 from gp_cases import NOISE, X, Y, conditional, rbf
@@ -57,6 +58,21 @@ def test_a_sampled_lengthscale_matches_a_grid(key):
     draws = fit(sampled, x, y, method=method).sample(key, 1000)
     found = np.column_stack([draws["log_lengthscale"], draws["f"]])
     assert_moments(found, mean, weights @ (variances + (means - mean) ** 2), 0.2, 0.3)
+
+
+@pytest.mark.slow
+def test_a_lengthscale_that_is_a_param_site_comes_near_the_best_evidence():
+    def model(x, y=None):
+        kernel = gp.kernels.RBF(*jnp.exp(numpyro.param("logs", jnp.zeros(2))))
+        numpyro.sample("y", dist.Normal(gp.latent("f", kernel, x), NOISE), obs=y)
+
+    def loss(logs):
+        covariance = np.exp(logs[1]) / 1.5 * rbf(X, X, np.exp(logs[0])) + NOISE**2 * np.eye(len(X))
+        return -scipy.stats.multivariate_normal.logpdf(Y, cov=covariance)
+
+    posterior = fit(model, X, Y, method=methods.elliptical_slice(num_steps=100, num_chains=1))
+    found = np.asarray(posterior.params["logs"], float)
+    assert loss(found) < scipy.optimize.minimize(loss, [0, 0]).fun + 1
 
 
 def depths_of(jaxpr, primitive, loops=()):
