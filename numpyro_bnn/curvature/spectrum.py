@@ -143,10 +143,10 @@ def remaining_dimension(
     """
     dtype, size = local.vector.dtype, local.layout.size
     count = int(np.clip(2e9 // (size * local.target.num_observations), 1, 16))
-    arrays = jax.device_put((scale.astype(dtype), known.astype(dtype)))
+    units, axes = jax.device_put((scale.astype(dtype), known.astype(dtype)))
 
     def product(vector: np.ndarray) -> np.ndarray:
-        return np.asarray(_observed_product(local, *arrays, vector.astype(dtype)), float)
+        return np.asarray(_observed_product(local, units, axes, vector.astype(dtype)), float)
 
     rng = np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
     probes = (_across(known, rng.choice([-1.0, 1.0], size)) for _ in range(count))

@@ -20,6 +20,7 @@ StructureName = Literal["dense", "diag", "kron", "lowrank"]
 
 RANK = 100
 _DENSE_BY_DEFAULT = 5000
+_PLAINLY_OFF = 3.0  # A factor on a variance, above which a second look at it changes no verdict.
 _DENSE_BESIDE_LAYERS = 512, 10_000  # Values and rows, up to which the other sites share a block.
 
 
@@ -162,7 +163,7 @@ def _low_rank(local: Local, rank: int) -> Structured:
     values = np.maximum(np.abs(values), least)
     order = np.argsort(-np.abs(np.log(values)), kind="stable")
     kept, dropped = values[order[:rank]], values[order[rank:]]
-    if len(values) < layout.size:
+    if len(values) < layout.size and np.all(np.abs(np.log(dropped)) < np.log(_PLAINLY_OFF)):
         others = spectrum.remaining_range(local, prior**-0.5, vectors[order[:rank]])
         dropped = np.append(dropped, np.maximum(np.abs(others), least))
     part = LowRank(prior**-0.5, vectors[order[:rank]], kept**-0.5)

@@ -59,7 +59,7 @@ def pac_bayes(*, num_steps: int | None = None, learning_rate: float = 0.1) -> Me
         q = {"offset": zeros, "log_ratio": zeros, "log_share": zero}
         problem = _Problem(search.descent(batch_key, ()), site, center, variances, noise_key)
         with progress(search.num_steps, "pac_bayes", progress_bar) as bar:
-            state = q, descent.adam_init(q), zero
+            state: Any = q, descent.adam_init(q), zero
             (q, *_), history = iterate(_step, problem, state, search.num_steps, bar)
         mean, std = map(layout.ravel, _gaussian(problem, q))
         details = {"prior_mean": np.asarray(layout.ravel(center))}

@@ -12,7 +12,6 @@ import scipy.optimize
 import scipy.special
 import scipy.stats
 from cases import NOISE, PRIOR, codes, fit, linear, linear_posterior, regression_data
-from flax import nnx
 
 import numpyro_bnn as bnn
 from numpyro_bnn.curvature import evidence, kronecker
@@ -180,13 +179,18 @@ def _own(x):
     return numpyro.sample("free", dist.Normal(1, 1)) * bnn.nn.dense("head", h.mean((1, 2)), 3)
 
 
-class _Flax(nnx.Module):
-    def __init__(self, rngs):
-        self.conv, self.norm = nnx.Conv(2, 3, (2, 2), rngs=rngs), nnx.LayerNorm(3, rngs=rngs)
-        self.head = nnx.Linear(3, 3, rngs=rngs)
+def _flax():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax may lag behind JAX.
 
-    def __call__(self, x):
-        return self.head(self.norm(jnp.tanh(self.conv(x))).mean((1, 2)))
+    class Net(nnx.Module):
+        def __init__(self, rngs):
+            self.conv, self.norm = nnx.Conv(2, 3, (2, 2), rngs=rngs), nnx.LayerNorm(3, rngs=rngs)
+            self.head = nnx.Linear(3, 3, rngs=rngs)
+
+        def __call__(self, x):
+            return self.head(self.norm(jnp.tanh(self.conv(x))).mean((1, 2)))
+
+    return Net(nnx.Rngs(0))
 
 
 class _Equinox(eqx.Module):
@@ -200,7 +204,7 @@ class _Equinox(eqx.Module):
 
 def _network(name):
     if name == "flax":
-        module = _Flax(nnx.Rngs(0))
+        module = _flax()
         return lambda x: bnn.nn.flax_module("net", module)(x)
     if name == "equinox":
         key = jax.random.key(0)
