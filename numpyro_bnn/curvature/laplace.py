@@ -21,6 +21,8 @@ from numpyro_bnn.curvature.precision import Precision
 from numpyro_bnn.curvature.structured import Form, Structured
 from numpyro_bnn.linalg import Blocks, Gaussian, Kronecker
 
+_FEW_HYPERPARAMETERS = 100
+
 
 def map_estimate(
     search: Search, rng_key: jax.Array, point: Position, held: tuple[str, ...]
@@ -97,6 +99,9 @@ def split_sites(
 def _evidence_sites(target: Target) -> tuple[str, ...]:
     """Prior scales and, if that leaves a site to integrate out, every other positive site."""
     parents = prior_scale_sites(target)
+    kinds = {site.process for site in target.structure.processes()}
+    if kinds == {"marginal"} and target.layout.size <= _FEW_HYPERPARAMETERS:
+        return parents  # The function is integrated out already, so the rest has a sound mode.
     sites = [target.structure.by_name[n] for n in target.structure.names("latent", "param")]
     both = tuple(s.name for s in sites if s.support == "positive" or s.name in parents)
     return both if set(target.layout.names) - set(both) else parents

@@ -98,6 +98,8 @@ def _rest_rows(local: Local, indices: np.ndarray) -> Iterator[tuple[np.ndarray, 
     """Rows of the rest of the curvature, a block at a time, each with its indices."""
     width = local.layout.size
     count = min(max(_BLOCK // (8 * width), 1), width, 256)
+    for site in local.target.structure.processes("marginal"):  # Each direction holds its matrices.
+        count = min(count, max(_BLOCK // (2 * site.shape[0] ** 2), 1))
     for start in range(0, len(indices), count):
         part = indices[start : start + count]
         directions = np.zeros((count, width), local.vector.dtype)

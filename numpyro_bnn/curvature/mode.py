@@ -22,7 +22,7 @@ def default_num_steps(target: Target) -> int:
     """Adam's steps: 20 epochs, and at least 2,000. A large exact GP leaves more to L-BFGS."""
     size = target.layout.size + len(flatten(target.params))
     if target.structure.processes("marginal") and size <= _FEW_VALUES:
-        return int(np.clip(2e10 / target.cost, 200, 2000))
+        return int(np.clip(4e9 / target.cost, 200, 2000))
     return int(np.clip(20 * target.batches_per_epoch, 2000, 50_000))
 
 
