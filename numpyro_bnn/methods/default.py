@@ -11,11 +11,12 @@ from numpyro_bnn.methods.samplers import mclmc, nuts
 from numpyro_bnn.methods.variational import ivon, von
 
 _NUTS_COST, _MCLMC_COST = 1e6, 3e7  # As `Target.cost` counts.
-_EXACT_GP_NUTS_COST = 1e7  # The few hyperparameters of a kernel need only short trajectories.
+_EXACT_GP_NUTS_COST = 4e7  # Times the square of the hyperparameters, which lengthen trajectories.
 _NUTS_SIZE, _VON_SIZE, _SGHMC_SIZE = 200, 1000, 20_000
 _VALUES_A_ROW = 20
 _BATCH, _VON_BATCH = 256, 1024
-_GP_ENERGY_VARIANCE = 2e-5
+_DEEP_KERNEL_COST = 2e7
+_GP_ENERGY_VARIANCE = 1e-4
 _VON_WORK = 8000  # Inducing values times the square of the number of outputs.
 _VON_STEPS = 800  # A kernel's few hyperparameters settle sooner than a network's weights.
 
@@ -65,8 +66,10 @@ def _for_exact_gp(target: Target) -> Method:
     is_deep = is_network(target, params=True)
     if size and not target.params:
         if has_latent or is_deep or size > _NUTS_SIZE:
-            if target.cost <= _MCLMC_COST:
+            if is_deep and target.cost <= _DEEP_KERNEL_COST:
+                return mclmc(num_steps=3000, num_chains=4)  # Each step factors a matrix.
+            if not is_deep and target.cost <= _MCLMC_COST:
                 return _mclmc(target)
-        elif target.cost <= _EXACT_GP_NUTS_COST:
+        elif target.cost * max(size, 2) ** 2 <= _EXACT_GP_NUTS_COST:
             return nuts()
     return laplace() if has_latent or (size and not is_deep) else map_estimate()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import jax
@@ -137,7 +137,8 @@ def gp_regression(
     if noise != "constant":
         few = None if inducing is None else choose_inducing(x, min(len(inducing), 32), 0, 0)
         smooth = Scales(math.sqrt(x.shape[1]), 1.0, 0.0)
-        h = Process.of("h", x, y, smooth, few, kernel="matern52", ard=ard)
+        # A smoother kernel, or a wider prior on its amplitude, leaves a sampler a narrow funnel.
+        h = replace(Process.of("h", x, y, smooth, few, kernel="matern32", ard=ard), spread=0.5)
     return GPRegression(
         inputs=inputs,
         targets=targets,

@@ -15,6 +15,7 @@ from numpyro_bnn import gp, nn
 from numpyro_bnn.core.options import check_choice, check_count
 from numpyro_bnn.gp import kernels
 from numpyro_bnn.models._gp_starts import FEW_COLUMNS, Scales, inducing_points
+from numpyro_bnn.models._ordering import interleaved_latent
 from numpyro_bnn.nn._arguments import counts
 from numpyro_bnn.nn._pytree import pytree
 
@@ -41,6 +42,7 @@ class Process:
     Attributes:
         layers: The sizes of the layers of the network that the kernel reads, if there is one.
         is_point: Whether its hyperparameters are ``param`` sites, which suits a sparse GP.
+        spread: That of the prior of its log amplitude.
         start: The starting value of each hyperparameter.
         points: `inducing` under a first axis of length one, so that it is never taken for an array
             with an entry for each row of the data.
@@ -52,6 +54,7 @@ class Process:
     is_point: bool
     start: dict[str, Any]
     points: Any
+    spread: float = 1.0
 
     @classmethod
     def of(
@@ -134,7 +137,7 @@ class Process:
         dims = ("feature",) if jnp.ndim(start) and not self.layers else ()
         lengthscale, variance = self.site(f"{self.name}.lengthscale", prior, start, dims), 1.0
         if amplitude is not None:
-            prior = dist.LogNormal(math.log(amplitude), 1.0)
+            prior = dist.LogNormal(math.log(amplitude), self.spread)
             variance = self.site(f"{self.name}.amplitude", prior, self.start["amplitude"]) ** 2
         return _RADIAL[self.kernel](lengthscale, variance)
 
@@ -173,7 +176,7 @@ class Process:
         """The GP at the inputs. ``amplitude`` is as for `covariance`."""
         kernel, (x, inducing) = self.covariance(x.shape[1], amplitude), self.features(x)
         if inducing is None:
-            return gp.latent(self.name, kernel, x, num_outputs=num_outputs)
+            return interleaved_latent(self.name, kernel, x, num_outputs)
         return gp.sparse(self.name, kernel, x, inducing, num_outputs=num_outputs)
 
 

@@ -32,6 +32,13 @@ def softplus(x):
     return np.logaddexp(0, x)
 
 
+def colored(covariance, whitened):
+    """A latent GP's values. Its matrix is factored with the rows in bit-reversed order."""
+    order = np.argsort([f"{row:05b}"[::-1] for row in range(20)])
+    root = np.linalg.cholesky(covariance[np.ix_(order, order)] + 2.7e-6 * np.eye(20))
+    return (root @ whitened)[np.argsort(order)]
+
+
 def at(model, x, y, values):
     """The posterior whose draws are all the given values of the latent sites."""
     target = bnn.Target.from_model(model, x, y)
@@ -64,8 +71,8 @@ def test_varying_noise_predicts_as_brute_force_does(noise, key):
     posterior = at(models.gp_regression(T, Y, kernel="rbf", noise=noise), T, Y, values)
     found = posterior.predict(key, T_NEW, num_samples=4000)
 
-    of_f, of_h = 1.1**2 * peer.RBF(0.5), 0.9**2 * peer.Matern(0.4, nu=2.5)
-    h = np.linalg.cholesky(of_h(unit(T)) + 3e-6 * np.eye(20)) @ whitened
+    of_f, of_h = 1.1**2 * peer.RBF(0.5), 0.9**2 * peer.Matern(0.4, nu=1.5)
+    h = colored(of_h(unit(T)), whitened)
     given_h = GaussianProcessRegressor(of_h, alpha=3e-6, optimizer=None).fit(unit(T), h)
     h_new = np.random.default_rng(2).normal(*given_h.predict(unit(T_NEW), True), (100_000, 4))
     g, g_new = (0.001 + 0.301 * softplus(x) / np.log(2) for x in (h, h_new))
@@ -148,12 +155,15 @@ def test_class_probabilities_match_brute_force(names, key):
     found = posterior.predict(key, T_NEW, num_samples=8000)
 
     kernel = 9 * peer.Matern(0.3, nu=0.5)
-    f = np.linalg.cholesky(kernel(unit(T))) @ whitened
+    f = colored(kernel(unit(T)), whitened)
     given = GaussianProcessRegressor(kernel, optimizer=None).fit(unit(T), f)
     mean, std = given.predict(unit(T_NEW), return_std=True)
     logits = np.random.default_rng(2).normal(mean, std, (50_000, *mean.shape))
     probs = softmax(np.stack([0 * logits, logits], -1) if len(names) == 2 else logits, axis=-1)
     assert list(found.classes) == sorted(names)
+    if len(names) == 2:
+        learned = bnn.diagnostics.learned_covariance(posterior, key, num_samples=1)
+        np.testing.assert_allclose(learned, kernel(unit(T)), atol=1e-3)
     np.testing.assert_allclose(found.probs, probs.mean(axis=0), atol=0.02)
     spread = probs.var(axis=0)[:, 1] if len(names) == 2 else probs.var(axis=0)
     np.testing.assert_allclose(found.epistemic_std**2, spread, rtol=0.2, atol=1e-4)
@@ -166,7 +176,7 @@ def test_volatility_warps_a_gp_and_passes_over_missing_returns(warp):
     model = models.volatility(x, returns, warp=warp, num_terms=2, num_inducing=0)
     s = sites(model, x, returns)
     kernel = peer.RBF(s["f.lengthscale"])((x - x.mean(axis=0)) / x.std(axis=0))
-    f = np.linalg.cholesky(kernel + 2.7e-6 * np.eye(20)) @ s["f.whitened"]
+    f = colored(kernel, s["f.whitened"])
     np.testing.assert_allclose(s["f"], f, atol=0.05)
     terms = np.exp(s["warp.slope"] * s["f"][:, None])
     if warp == "softplus":
