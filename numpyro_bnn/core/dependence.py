@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from numpyro_bnn.core.bases import kernel_sites
 from numpyro_bnn.core.density import Term
 from numpyro_bnn.core.families import parameters, unwrap
 from numpyro_bnn.core.jaxprs import depends_on, has_hidden_layer, reached
@@ -30,7 +31,7 @@ def prior_scale_sites(target: Target) -> tuple[str, ...]:
     """The latent and ``param`` sites that another site's prior depends on, other than by its mean.
 
     The joint density grows without bound as such a scale and the values under it shrink together,
-    so no optimiser may move them freely.
+    so no optimiser may move them freely. The hyperparameters of a whitened GP are such sites too.
     """
 
     def widths(skipped: str | None, terms: dict[str, Term]) -> list[Any]:
@@ -38,10 +39,11 @@ def prior_scale_sites(target: Target) -> tuple[str, ...]:
             w for name in target.layout.names if name != skipped for w in _widths(terms[name].fn)
         ]
 
+    of_kernels = kernel_sites(target)
     if not _moves(target, partial(widths, None)):
-        return ()
+        return of_kernels
     names = target.structure.names("latent", "param")
-    return tuple(name for name in names if _moves(target, partial(widths, name), name))
+    return tuple(n for n in names if n in of_kernels or _moves(target, partial(widths, n), n))
 
 
 def is_network(target: Target, params: bool = False) -> bool:

@@ -11,6 +11,7 @@ from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.data_checks import first_row, non_finite_error
 from numpyro_bnn.core.families import mask_of, unwrap
 from numpyro_bnn.core.health import fatal_error
+from numpyro_bnn.core.mixing import mixed
 from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.types import Batch, Position
 
@@ -43,6 +44,18 @@ def _log_probs(
 def _has_finite_gradient(target: "Target", position: Position) -> jax.Array:
     gradient = jax.grad(target.energy)(target.params | position)
     return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient)]))
+
+
+@compiled
+def _mixed(target: "Target", position: Position, batch: Batch) -> jax.Array:
+    if target.batching and batch is not None:
+        position = target.batching.localize(position, batch)
+
+    def log_probs(processes: Any) -> list[jax.Array]:
+        return [x.log_prob() for x in target.terms_under(position, batch, None, processes).values()]
+
+    rows = _MAX_ROWS if batch else target.num_observations
+    return mixed(log_probs, target.structure.processes("sparse"), 4 * rows, may_add=True)
 
 
 def settle_start(target: "Target", doubtful: dict[str, np.ndarray]) -> "Target":
@@ -84,6 +97,13 @@ def settle_start(target: "Target", doubtful: dict[str, np.ndarray]) -> "Target":
                 "with dropout, a blocked site, subsampling inside `scan`, or `scope` around it. "
                 "Take that out of the model."
             )
+    if sparse := target.structure.processes("sparse"):
+        for site, is_mixed in zip(sparse, _mixed(target, position, batch), strict=True):
+            if is_mixed:
+                raise ModelError(
+                    f"A term of the model reads several rows of the sparse GP {site.name!r}, whose "
+                    "residuals are right only one row at a time. Use `gp.latent` or `gp.hsgp`."
+                )
     return target
 
 

@@ -18,6 +18,10 @@ from numpyro.primitives import Messenger, apply_stack
 #: rows share, and a "sparse" GP has a residual too: what its inducing points leave open.
 Kind = Literal["marginal", "latent", "sparse", "basis"]
 
+#: What a GP's latent site leaves open is "fixed" at a node; or drawn, as one number that is
+#: "shared" by the rows, or "independent" for each, or with its true "joint" distribution.
+Noise = Literal["fixed", "shared", "independent", "joint"]
+
 _STATIC = {"static": True}
 
 
@@ -43,7 +47,8 @@ class Record(NamedTuple):
     """What a GP leaves behind.
 
     Attributes:
-        state: What it needs in order to predict.
+        state: What it needs in order to predict, with its ``kernel`` and the ``inputs`` that its
+            whitened values belong to.
         covariance: Computes its prior covariance on the inputs of this run.
     """
 
@@ -97,14 +102,15 @@ class _Attended(Context):
 
     def noise(self, shape: tuple[int, ...]) -> jax.Array:
         handler = self._handler
-        if handler.noise == "joint":
+        if handler.noise in ("joint", "independent"):
             return jax.random.normal(numpyro.prng_key(), shape)
-        if handler.noise == "rows":  # One value for all the rows: none then depends on the others.
+        if handler.noise == "shared":  # No row then depends on which others are there.
             return jnp.broadcast_to(jax.random.normal(numpyro.prng_key(), shape[1:]), shape)
         if handler.node is None:
             return jnp.zeros(shape)
         own, handler.node = jnp.split(handler.node, [shape[1] if shape[1:] else 1])
-        return jnp.broadcast_to(own, shape)
+        signs = 1 if handler.bit is None else 1 - 2 * (jnp.arange(shape[0]) >> handler.bit & 1)
+        return (jnp.broadcast_to(own, shape).T * signs).T
 
     def record(self, state: Any, covariance: Callable[[], jax.Array], *checks: Check) -> None:
         self._handler.records.append(Record(self.name, state, covariance, checks))
@@ -114,20 +120,18 @@ class Processes(Messenger):
     """Answers the GPs of one run of a model.
 
     Args:
-        noise: What the latent sites leave open is "fixed" at the node, drawn for "rows" that are
-            each read alone, or drawn with its "joint" distribution.
-        node: One value for each output of each sparse GP, in their order. By default zeros.
+        noise: How their residuals are set.
+        node: One value for each output of each GP that has residuals. By default zeros.
+        bit: Turns the node's sign in the rows whose number has this bit.
 
     Attributes:
         given: The records of the run on the training data.
         records: Those of this run.
     """
 
-    def __init__(
-        self, noise: Literal["fixed", "rows", "joint"] = "fixed", node: Any = None
-    ) -> None:
+    def __init__(self, noise: Noise = "fixed", node: Any = None, bit: Any = None) -> None:
         super().__init__(None)
-        self.noise, self.node = noise, node
+        self.noise, self.node, self.bit = noise, node, bit
         self.given: list[Record] = []
         self.records: list[Record] = []
 

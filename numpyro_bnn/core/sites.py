@@ -266,6 +266,10 @@ def _describe(msg: Message, call: Call, chosen: set[str], outputs: tuple[str, ..
     if msg["is_observed"] or name in outputs:
         kind = "factor" if is_factor(msg) else "observed"
     source = next((key for key, array in call.data.items() if array is value), None)
+    if msg["infer"].get("process") and mask_of(fn) is not None:
+        raise ModelError(
+            f"The GP site {name!r} takes no mask. Leave out the rows that are missing."
+        )
     if kind == "observed":
         _require_matching_shapes(msg, source)
     return Site(

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -64,6 +65,7 @@ class Target:
         params: The unconstrained values of the ``param`` sites.
         carried: What `update` has put in the place of the model's prior, if anything.
         shuffled: Sites whose starting values are dealt out afresh by each key.
+        frozen: ``param`` sites that no position replaces.
     """
 
     call: Call
@@ -78,6 +80,7 @@ class Target:
     columns: tuple[tuple[str, tuple[Any, ...]], ...] = field(metadata=_STATIC)
     carried: Carried | None = None
     shuffled: tuple[str, ...] = field(default=(), metadata=_STATIC)
+    frozen: tuple[str, ...] = field(default=(), metadata=_STATIC)
 
     @classmethod
     def from_model(
@@ -131,6 +134,7 @@ class Target:
                     raise discrete_error(site.name, "use `methods.mean_field` or ")
             if structure.processes():
                 warn_of_rounding(arguments.data)
+                _refuse_heated_processes(structure, temperature, temper)
             elif not structure.names("latent", "param"):
                 raise ModelError(
                     "The model shows no latent or `param` site to fit. NumPyro hides those "
@@ -186,8 +190,8 @@ class Target:
 
     @property
     def as_given(self) -> Call | None:
-        """The `Call.given` of the model on other inputs: None unless it has a GP that needs it."""
-        return self.call if self.structure.processes("marginal", "latent", "sparse") else None
+        """The `Call.given` of the model on other inputs: None unless it has a GP."""
+        return self.call if self.structure.processes() else None
 
     @property
     def heat(self) -> Any:
@@ -268,7 +272,8 @@ class Target:
 
     def with_params(self, position: Position) -> "Target":
         """The target with those of its ``param`` sites that ``position`` holds set from it."""
-        return replace(self, params={n: position.get(n, x) for n, x in self.params.items()})
+        moved = {name: x for name, x in position.items() if name not in self.frozen}
+        return replace(self, params={n: moved.get(n, x) for n, x in self.params.items()})
 
     def with_initial_params(self, rng_key: jax.Array) -> "Target":
         """The target with the values that the model gives its ``param`` sites."""
@@ -276,6 +281,7 @@ class Target:
         if not names:
             return self
         values = _start(replace(self, params={}), rng_key)[0]
+        values |= {name: self.params[name] for name in self.frozen}
         return replace(self, params={name: values[name] for name in names})
 
     def init(self, rng_key: jax.Array) -> Position:
@@ -305,18 +311,21 @@ class Target:
         count = _NUMBERS_AT_ONCE / max(width, 64) / (8 if is_image else 1)
         return self.batching.average(fn, max(int(count), 32))
 
+    def terms_under(
+        self, position: Position, batch: Batch, rng_key: Any, processes: Processes | None
+    ) -> dict[str, Term]:
+        """Runs the model once, with the residuals of its GPs as ``processes`` sets them."""
+        position = self.params | position | {name: self.params[name] for name in self.frozen}
+        if batch is not None and self.batching:
+            return self.batching.terms(self.call, position, batch, rng_key, processes)
+        trace = run(self.call, constraining(position), rng_key, processes=processes)
+        return terms_of(trace, position)
+
     def terms(
         self, position: Position, batch: Batch = None, rng_key: jax.Array | None = None
     ) -> dict[str, Term]:
         """Runs the model, and returns its sample sites."""
-        position = self.params | position
-
-        def under(processes: Processes | None) -> dict[str, Term]:
-            if batch is not None and self.batching:
-                return self.batching.terms(self.call, position, batch, rng_key, processes)
-            trace = run(self.call, constraining(position), rng_key, processes=processes)
-            return terms_of(trace, position)
-
+        under = partial(self.terms_under, position, batch, rng_key)
         sparse, sites = self.structure.processes("sparse"), self.structure.sites
         if not sparse:
             return under(None)
@@ -382,6 +391,15 @@ class Target:
         own = constraining(self.params)
         trace = run(self.call, lambda s: values[s["name"]] if s["name"] in names else own(s))
         return {name: bijector(trace[name]).inv(trace[name]["value"]) for name in names}
+
+
+def _refuse_heated_processes(structure: Structure, temperature: Any, temper: Temper) -> None:
+    is_heated = isinstance(temperature, jax.core.Tracer) or temperature != 1
+    if temper == "posterior" and is_heated and (sites := structure.processes("latent", "sparse")):
+        raise ModelError(
+            f'`temper="posterior"` would widen the GP of site {sites[0].name!r} at its own inputs '
+            "but not at new ones. Temper the likelihood, and multiply the kernel by T."
+        )
 
 
 def _trial_position(target: Target) -> Position:

@@ -11,7 +11,7 @@ from numpyro_bnn.curvature.mode import flatten
 from numpyro_bnn.diagnostics.findings import Findings
 from numpyro_bnn.diagnostics.modes import check_evidence
 from numpyro_bnn.diagnostics.report import Report
-from numpyro_bnn.diagnostics.variational import _bias, _statistics, check_run
+from numpyro_bnn.diagnostics.variational import check_run, rms_bias, stationarity
 from numpyro_bnn.linalg import Diagonal, Gaussian
 from numpyro_bnn.posterior import Posterior
 from numpyro_bnn.posterior.posterior import center_of
@@ -80,7 +80,7 @@ def _check_moments(posterior: Posterior, rng_key: jax.Array, findings: Findings)
     if layout.size * target.num_observations <= 1e8:
         target = target.with_all_rows()
     count = 4000 if layout.size * target.num_observations <= 1e6 else 512
-    means = _statistics(target, Gaussian(held.mean, Diagonal(precision)), rng_key, count)[..., 0]
+    means = stationarity(target, Gaussian(held.mean, Diagonal(precision)), rng_key, count)[..., 0]
     if not np.isfinite(means[..., places]).all():
         findings.flag(
             "not_finite",
@@ -111,7 +111,7 @@ def _error(means: np.ndarray) -> float:
     """A lower bound on a site's largest error, from its estimates by several groups of draws."""
     groups, size = means.shape
     margin = scipy.stats.t.isf(0.05 / size, groups - 1) * means.std(axis=0, ddof=1) / groups**0.5
-    return max(float(np.max(np.abs(means.mean(axis=0)) - margin)), _bias(means)[1])
+    return max(float(np.max(np.abs(means.mean(axis=0)) - margin)), rms_bias(means)[1])
 
 
 def check_ensemble(

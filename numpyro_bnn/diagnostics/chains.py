@@ -10,6 +10,7 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from scipy.special import ndtri
 from scipy.stats import rankdata
 
+from numpyro_bnn.core.bases import kernel_sites
 from numpyro_bnn.diagnostics.findings import Findings
 from numpyro_bnn.diagnostics.pointwise import Pointwise, on_some_rows
 from numpyro_bnn.diagnostics.steps import check_steps
@@ -23,7 +24,7 @@ _FEW_VALUES = 50
 
 def check_chains(posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
     """Adds what the chains of an MCMC posterior show."""
-    draws = posterior.distribution
+    draws, target = posterior.distribution, posterior.target
     assert isinstance(draws, Draws)
     chains, length, size = draws.values.shape
     check_steps(posterior, findings)
@@ -40,6 +41,10 @@ def check_chains(posterior: Posterior, rng_key: jax.Array, findings: Findings) -
     predictions = _predictions(posterior, draws, rng_key)
     subject = "predictions" if predictions.size else "latent values"
     r_hat, ess = _mixing(predictions if predictions.size else _columns(draws.values))
+    if hyperparameters := [n for n in kernel_sites(target) if n in target.layout.names]:
+        # They mix slowly under whitened values, and barely show at the training rows.
+        own = _mixing(draws.values[..., target.layout.indices(hyperparameters)])
+        r_hat, ess, subject = max(r_hat, own[0]), min(ess, own[1]), f"{subject} and kernels"
     findings.stats |= {"r_hat": r_hat, "ess": ess}
     if not r_hat <= _MAX_R_HAT:
         findings.flag(
@@ -54,9 +59,9 @@ def check_chains(posterior: Posterior, rng_key: jax.Array, findings: Findings) -
             f"The {subject} have an effective sample size of {ess:.0f}, below {_MIN_ESS}.",
             "Run for longer or with more chains. Larger minibatches allow longer steps.",
         )
-    if predictions.size and size <= _FEW_VALUES and (own := _mixing(draws.values, 0)[0]) > 1.1:
+    if predictions.size and size <= _FEW_VALUES and (worst := _mixing(draws.values, 0)[0]) > 1.1:
         findings.notes.append(
-            f"R-hat of the latent values themselves reaches {own:.2f}. That is harmless for a "
+            f"R-hat of the latent values themselves reaches {worst:.2f}. That is harmless for a "
             "network's weights, but do not read their summaries."
         )
     if chains == 1:

@@ -98,8 +98,8 @@ def row_outputs(
         raise ValueError("A point estimate has no covariance. Use `methods.laplace` or `ivon`.")
     held: Any = posterior.distribution
     groups = []
-    if posterior.target.as_given is not None:  # Only draws show what a GP's values leave open.
-        held = None
+    if posterior.target.structure.processes("latent", "sparse"):
+        held = None  # Only draws show what a GP's values leave open.
     for share in shares(posterior, rng_key, num_samples):
         groups.append(share.draw(forward, True if isinstance(held, Gaussian) else None))
     if isinstance(held, Gaussian) and num_samples is None and held.size <= _EXACT_UP_TO:

@@ -1,5 +1,6 @@
 """A posterior's fit to each of its training rows."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.dependence import moving_observations
 from numpyro_bnn.core.families import mask_of, unwrap
 from numpyro_bnn.core.joint import JointRows
+from numpyro_bnn.core.quadrature import nodes
 from numpyro_bnn.core.sites import Site
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.posterior import mixture
@@ -51,7 +53,7 @@ class Pointwise:
         kept: Which of its points no mask hides.
         log_likelihood: The untempered log density of each point, draws first. A point is one
             element of the site's batch, or one row where an event spans the rows. That of an exact
-            GP is given all the other rows.
+            GP is given all the other rows, and a sparse GP's residual is integrated out.
         stacked: Its distributions.
     """
 
@@ -61,14 +63,21 @@ class Pointwise:
         observations = jax.device_get(_observations(forward, vectors[0], names))
         moving = tuple(name for name in moving_observations(target) if name in names)
         moved = forward.values(vectors, rng_key, moving) if moving else {}
-        self.values, self.kept, self.log_likelihood = {}, {}, {}
+        self.values, self.kept = {}, {}
+        self.log_likelihood: dict[str, Any] = {}
+        size = sum(math.prod(site.shape[1:]) for site in target.structure.processes("sparse"))
         for name in names:
             value, mask = observations[name]
             values = moved[name] if name in moved else value[None]
-            each = _precise_log_probs(self.stacked[name], values)
             axes = _axes_of_a_point(target.structure.by_name[name], value.ndim, mask.ndim)
-            self.values[name], self.kept[name] = value, mask.any(axis=axes)
-            self.log_likelihood[name] = np.where(mask, each, 0).sum(axis=tuple(a + 1 for a in axes))
+            self.values[name], self.kept[name], total = value, mask.any(axis=axes), -np.inf
+            for node, weight in zip(*nodes(size), strict=True) if size else [(None, 1.0)]:
+                fixed = replace(forward, noise="fixed", node=node)
+                found = fixed.distributions(vectors, rng_key, (name,)) if size else self.stacked
+                each = np.where(mask, _precise_log_probs(found[name], values), 0)
+                each = each.sum(axis=tuple(axis + 1 for axis in axes))
+                total = np.logaddexp(total, each + np.log(weight)) if size else each
+            self.log_likelihood[name] = total
 
 
 def _precise_log_probs(stacked: Any, values: Any) -> np.ndarray:

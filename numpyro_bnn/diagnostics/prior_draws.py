@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +23,8 @@ from numpyro_bnn.handlers import unwrap_temper
 from numpyro_bnn.posterior import Prediction
 from numpyro_bnn.posterior.forward import Forward
 from numpyro_bnn.posterior.inputs import choose_site
+
+_JOINT_UP_TO = 2000  # Rows. Beyond them, the residuals of a sparse GP are independent.
 
 
 def prior_predict(
@@ -109,6 +111,8 @@ class BoundPrior:
         names = self.structure.names("param")
         params = _initial_params(self.call, params_key, names) if names else {}
         forward = Forward(call or self.call, params, None, Layout((), ()), self.observed)
+        if max(self.site.shape, default=0) <= _JOINT_UP_TO:
+            forward = replace(forward, noise="joint")
         name, nothing = self.site.name, np.zeros((num_samples, 0), np.float32)
         stacked = forward.distributions(nothing, draw_key, (name,))[name]
         prediction = Prediction(stacked, self.site, self.model)

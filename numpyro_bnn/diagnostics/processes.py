@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from numpyro_bnn.core.bases import covariance_sites
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.health import checks_at
 from numpyro_bnn.core.options import check_memory
@@ -36,6 +37,15 @@ def check_processes(posterior: Posterior, rng_key: jax.Array, findings: Findings
             findings.stats["jitter"] = max(findings.stats.get("jitter", 0.0), float(values.max()))
         if not value <= check.limit:
             findings.flag(check.code, check.message.format(value), check.advice)
+    if posterior.kind in ("point", "laplace", "swag"):
+        settled = posterior.details.get("evidence_sites", ())
+        if moved := [name for name in covariance_sites(target) if name not in settled]:
+            findings.flag(
+                "joint_mode",
+                f"The sites {moved[:4]} move a GP's inputs, and lie at their joint mode with its "
+                "whitened values, which overfits.",
+                "Use `gp.marginal`, or `von`, `ivon` or a sampler.",
+            )
     if target.structure.processes("sparse"):
         loss = float(np.mean([_residual_loss(target, x) for x in positions[:4]]))
         findings.stats["inducing_loss"] = loss

@@ -61,7 +61,9 @@ def sites_to_scale(prior: BoundPrior, named: str | Iterable[str] | None) -> tupl
 
     def survey() -> None:
         trace = _trace(prior, {})
-        latent = prior.structure.names("latent")
+        # Scaling a GP's whitened values would leave its variance at new inputs as it was.
+        whitened = {site.name for site in prior.structure.processes("latent", "sparse")}
+        latent = [name for name in prior.structure.names("latent") if name not in whitened]
         eligible.extend(n for n in latent if widened(unwrap(trace[n]["fn"]), 1.0) is not None)
 
     jax.eval_shape(survey)

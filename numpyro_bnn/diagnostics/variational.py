@@ -72,7 +72,7 @@ def _group_means(
     return jax.lax.map(group_mean, (groups, keys))
 
 
-def _statistics(target: Target, held: Any, rng_key: jax.Array, count: int) -> np.ndarray:
+def stationarity(target: Target, held: Any, rng_key: jax.Array, count: int) -> np.ndarray:
     """`_group_means` of each component, on a last axis, scaled so that an RMS weighs them."""
     parts: Any = held.components if isinstance(held, Mixture) else (held,)
     weights = held.weights if isinstance(held, Mixture) else (1.0,)
@@ -88,7 +88,7 @@ def _statistics(target: Target, held: Any, rng_key: jax.Array, count: int) -> np
     return np.stack(found, axis=-1)
 
 
-def _bias(means: np.ndarray) -> tuple[float, float]:
+def rms_bias(means: np.ndarray) -> tuple[float, float]:
     """The RMS over a site of the true value under noisy group means, and a lower bound on it."""
     noise = means.var(axis=0, ddof=1) / len(means)
     squared = np.mean(means.mean(axis=0) ** 2 - noise)
@@ -114,7 +114,7 @@ def check_variational(posterior: Posterior, rng_key: jax.Array, findings: Findin
     if count < 8 * _GROUPS:
         findings.flag("unchecked", "There are too few draws to check.", "Raise `num_samples`.")
         return
-    means = _statistics(target, held, rng_key, count)
+    means = stationarity(target, held, rng_key, count)
     if not np.isfinite(means).all():
         findings.flag(
             "not_finite",
@@ -125,7 +125,7 @@ def check_variational(posterior: Posterior, rng_key: jax.Array, findings: Findin
 
     for i, (stat, code, message) in enumerate(_CHECKS):
         biases = {
-            name: _bias(means[:, i, part].reshape(_GROUPS, -1))
+            name: rms_bias(means[:, i, part].reshape(_GROUPS, -1))
             for name, part in target.layout.slices.items()
         }
         worst = max(biases, key=lambda name: biases[name][::-1])
@@ -147,7 +147,7 @@ def _check_factors(
 ) -> None:
     """At a mean field's optimum the rule stands still."""
     moves = displacements(posterior, target, rng_key, _GROUPS)
-    biases = {name: _bias(np.nan_to_num(x, nan=1e6)) for name, x in moves.items()}
+    biases = {name: rms_bias(np.nan_to_num(x, nan=1e6)) for name, x in moves.items()}
     worst = max(biases, key=lambda name: biases[name][::-1])
     findings.stats["factor_error"] = biases[worst][0]
     if biases[worst][1] > _TOLERANCE:

@@ -1,7 +1,7 @@
 """`hsgp`."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,13 @@ _SMOOTHNESS = {
     kernels.Matern52: 2.5,
 }
 _CHECKED_POINTS = 17
+
+
+class _Basis(NamedTuple):
+    """What the weights mean. To predict, it is that of the fit."""
+
+    kernel: Any
+    inputs: tuple[jax.Array, jax.Array]
 
 
 def hsgp(
@@ -63,6 +70,7 @@ def hsgp(
         raise ValueError(f"`num_basis` has {len(counts)} entries for {len(low)} features.")
     for count in counts:
         check_count("num_basis", count)
+    kernel, (low, high) = basis = context.given or _Basis(kernel, (low, high))
     half = (high - low) / 2
     weights = _spectrum(kernel, counts, half, 1 + margin)
 
@@ -96,7 +104,7 @@ def hsgp(
         "Raise `num_basis` if the lengthscale is short against the domain, and else `margin`.",
     )
     coarse = _sites.resolution_check(name, kernel, x)
-    context.record(None, lambda: design @ design.T, outside, missed, coarse)
+    context.record(basis, lambda: design @ design.T, outside, missed, coarse)
     return numpyro.deterministic(name, _sites.fitting(name, "mean", mean, values.shape) + values)
 
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from numpyro_bnn.core import holdout
+from numpyro_bnn.core.bases import covariance_sites, require_same_bases
 from numpyro_bnn.core.dependence import data_sites
 from numpyro_bnn.core.options import as_key, check_count
 from numpyro_bnn.core.sites import ModelError
@@ -66,7 +67,10 @@ def update(
         )
     method = method or _same_method(posterior)
     carried = Carried(gaussian, np.asarray(forgetting, old.temperature.dtype))
-    target = holdout.on_arguments(replace(old, carried=carried), args, model_kwargs)
+    # Under another kernel a GP's whitened values would stand for another function.
+    frozen = tuple(name for name in covariance_sites(old) if name in old.params)
+    target = holdout.on_arguments(replace(old, carried=carried, frozen=frozen), args, model_kwargs)
+    require_same_bases(old, target)
     if missing := [name for name in old.call.names if name not in target.call.names]:
         raise ValueError(f"The first fit was given `{missing[0]}`. Pass it here too.")
     if not method.full_batch:

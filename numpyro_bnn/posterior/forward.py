@@ -16,8 +16,9 @@ from numpyro_bnn.core.families import from_outputs, has_outputs, to_outputs, unw
 from numpyro_bnn.core.interpret import hoisted
 from numpyro_bnn.core.joint import JointRows
 from numpyro_bnn.core.layout import Layout
+from numpyro_bnn.core.mixing import mixed
 from numpyro_bnn.core.options import check_memory
-from numpyro_bnn.core.processes import Processes
+from numpyro_bnn.core.processes import Noise, Processes
 from numpyro_bnn.core.sites import fresh_draw
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.tracing import Message, Trace, constraining, run
@@ -38,7 +39,8 @@ class Forward:
         layout: The latent sites that a flat position holds. Any other is drawn from its prior.
         fresh: The sites that are drawn even where they are observed.
         sizes: New sizes for plates.
-        is_joint: Whether GPs draw their rows with the correlations between them.
+        noise: How GPs set what their latent sites leave open.
+        node: Its value, if it is "fixed".
     """
 
     call: Call
@@ -47,7 +49,8 @@ class Forward:
     layout: Layout = field(metadata=_STATIC)
     fresh: tuple[str, ...] = field(default=(), metadata=_STATIC)
     sizes: tuple[tuple[str, int], ...] = field(default=(), metadata=_STATIC)
-    is_joint: bool = field(default=False, metadata=_STATIC)
+    noise: Noise = field(default="independent", metadata=_STATIC)
+    node: Any = None
 
     def trace(self, vector: jax.Array, rng_key: jax.Array, processes: Any = None) -> Trace:
         """Runs the model at one flat position."""
@@ -57,7 +60,7 @@ class Forward:
             is_fresh = site["type"] == "sample" and site["name"] in self.fresh
             return fresh_draw(site) if is_fresh else fitted(site)
 
-        processes = processes or Processes("joint" if self.is_joint else "rows")
+        processes = processes or Processes(self.noise, self.node)
         return run(self.call, choose, rng_key, None, dict(self.sizes), processes)
 
     def distributions(
@@ -82,6 +85,17 @@ def on_training_data(
     exact = {site.name for site in target.structure.processes("marginal")}
     call = replace(target.call, given=target.call) if exact & set(fresh) else target.call
     return Forward(call, target.params, center, target.layout, fresh)
+
+
+@compiled
+def mixes_rows(forward: Forward, vector: jax.Array, name: str, processes: Any, rows: int) -> Any:
+    """Whether an entry of the named site reads several rows of one of the GPs ``processes``."""
+
+    def read(handler: Processes) -> Any:
+        key = jax.random.key(0)
+        return _base(forward.trace(vector, key, handler)[name], True, key)
+
+    return mixed(read, processes, rows, may_add=False).any()
 
 
 def _values(forward: Forward, vector: jax.Array, key: jax.Array, sites: tuple[str, ...]) -> Any:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
+from numpyro_bnn.core.bases import require_same_bases
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.dependence import is_network
 from numpyro_bnn.core.holdout import require_shared_sites
@@ -63,6 +64,7 @@ def merge(
     target = targets[0]
     for other in targets[1:]:
         _check_compatible(target, other)
+        require_same_bases(target, other)
     means = np.array([part.mean for part in parts], float)
     _check_aligned(target, means)
 

@@ -26,8 +26,8 @@ from numpyro_bnn.linalg import (
     Mixture,
 )
 from numpyro_bnn.posterior import stock
-from numpyro_bnn.posterior.forward import Forward, on_training_data
-from numpyro_bnn.posterior.inputs import bind_inputs, local_latents
+from numpyro_bnn.posterior.forward import Forward, mixes_rows, on_training_data
+from numpyro_bnn.posterior.inputs import Inputs, bind_inputs, local_latents
 from numpyro_bnn.posterior.logits import probit_prediction
 from numpyro_bnn.posterior.prediction import Prediction
 from numpyro_bnn.posterior.shares import Share, join, shares
@@ -164,7 +164,7 @@ class Posterior:
         model_kwargs: Mapping[str, Any] | None = None,
         linearize: bool | None = None,
         probit: bool = False,
-        joint: bool = False,
+        joint: bool | None = None,
     ) -> Prediction:
         """The Bayesian model average on new inputs.
 
@@ -180,15 +180,16 @@ class Posterior:
                 posterior does, since its Gaussian is the posterior of that linear model.
             probit: For classes and Gaussians: whether to average over the linearised logits by the
                 probit approximation and not by draws.
-            joint: Whether a GP draws whole functions, at a cost that is cubic in the rows. Without
-                it each row is right by itself, but a sum or a difference of rows is not.
+            joint: Whether a GP draws whole functions, at a cost that is cubic in the rows. By
+                default it does only if an entry of the site reads several of its rows.
         """
         if probit and linearize is False:
             raise ValueError("`probit` needs the linearised model: leave `linearize` unset.")
         inputs = bind_inputs(refreshed(self).target, args, model_kwargs, site)
         chosen, parts = inputs.site, shares(self, rng_key, num_samples)
-        forward = replace(inputs.forward, is_joint=bool(joint))
-        if probit and self.target.as_given is not None:
+        joint = _needs_joint_draws(inputs, parts[0]) if joint is None else joint
+        forward = replace(inputs.forward, noise="joint" if joint else "shared")
+        if probit and self.target.structure.processes("latent", "sparse"):
             raise ValueError("`probit` misses the variance of a GP at new inputs. Leave it unset.")
         if probit:
             prediction: Prediction = probit_prediction(self, inputs, parts, num_samples)
@@ -246,6 +247,18 @@ class Posterior:
         return cls(
             **stock.read_svi(svi, result, args, model_kwargs, likelihood, num_samples, rng_key)
         )
+
+
+def _needs_joint_draws(inputs: Inputs, share: Share) -> bool:
+    call, structure = inputs.forward.call, share.posterior.target.structure
+    processes = (
+        structure.processes("sparse", "latent") if call.given else structure.processes("sparse")
+    )
+    if not processes:
+        return False
+    forward, vectors, _ = share._replace(num_samples=1).draw(inputs.forward, False)
+    rows = 4 * max([*inputs.site.shape, *map(len, call.data.values()), 1])
+    return bool(mixes_rows(forward, vectors[0], inputs.site.name, processes, rows))
 
 
 def _explain_gaps(parts: list[Share], forward: Forward) -> ModelError:

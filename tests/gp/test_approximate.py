@@ -9,15 +9,17 @@ import scipy.stats
 import tinygp
 from cases import codes, fit
 from gp_cases import NOISE, X_NEW, X, Y, conditional, rbf
-from sklearn.gaussian_process import GaussianProcessClassifier
+from sklearn.gaussian_process import GaussianProcessClassifier, GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as peer
 
 import numpyro_bnn as bnn
 from numpyro_bnn import gp, methods
 from numpyro_bnn.core.dependence import is_network
 from numpyro_bnn.core.quadrature import nodes
+from numpyro_bnn.diagnostics.pointwise import Pointwise
 from numpyro_bnn.gp import _conditional
 from numpyro_bnn.gp.kernels import RBF, Matern32
+from numpyro_bnn.posterior.forward import on_training_data
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 KERNEL = RBF(0.8, 1.5)
@@ -204,3 +206,69 @@ def test_class_correlation_of_a_gp_prior_is_its_kernel(key):
     expected = rbf(X[labels == 0], X[labels == 1]).mean() / 1.5
     assert found.matrix[0, 1] == pytest.approx(expected, abs=0.03)
     assert found.within > 0.5
+
+
+def test_a_difference_of_rows_is_drawn_jointly_and_a_sparse_gp_refuses_to_fit_one(key):
+    def with_steps(x, y=None):
+        f = gp.latent("f", KERNEL, x)
+        numpyro.deterministic("steps", f[1:] - f[:-1])
+        observe(f, y)
+
+    def of_pairs(x, y):
+        f = gp.sparse("f", KERNEL, x, np.zeros(1))
+        observe(f[:15] - f[15:], y)
+
+    steps = np.diff(np.eye(len(X_NEW)), axis=0)
+    found = fit(with_steps, X, Y, method="laplace").predict(key, X_NEW, site="steps")
+    np.testing.assert_allclose(found.std**2, np.diag(steps @ conditional(Y)[1] @ steps.T), rtol=0.2)
+    with pytest.raises(ValueError, match="reads several rows of the sparse GP"):
+        fit(of_pairs, X, Y[:15], method="laplace")
+    with pytest.raises(ValueError, match="Temper the likelihood"):
+        fit(latent, X, Y, method="laplace", temperature=0.1, temper="posterior")
+    draws = bnn.diagnostics.prior_predict(lambda x: sparse(x), key, np.array([-8.0, 8.0, 8.1]))
+    np.testing.assert_allclose(np.corrcoef(draws.means.T)[2, :2], [0, 1], atol=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["map", "laplace"])
+def test_the_evidence_sets_a_whitened_kernel_however_it_is_written(method):
+    def model(x, y=None):
+        observe(gp.latent("f", RBF(*jax.numpy.exp(numpyro.param("logs", np.zeros(2)))), x), y)
+
+    expected = GaussianProcessRegressor(1.0 * peer.RBF(), alpha=NOISE**2).fit(X[:, None], Y)
+    found = fit(model, X, Y, method=method).params["logs"]
+    np.testing.assert_allclose(found, expected.kernel_.theta[::-1], atol=0.15)
+
+
+@pytest.mark.slow
+def test_a_basis_keeps_its_meaning_on_other_rows(key):
+    def spanning(x, y=None):
+        observe(gp.hsgp("f", KERNEL, x, (x.min(), x.max()), num_basis=20, margin=1.0), y)
+
+    def learned(x, y=None):
+        variance = numpyro.param("variance", 1.0, constraint=dist.constraints.positive)
+        observe(gp.sparse("f", RBF(0.8, variance), x, np.linspace(-3, 3, 12)), y)
+
+    posterior = fit(spanning, X, Y, method="laplace")
+    found = posterior.predict(key, X_NEW[2:6]).mean
+    np.testing.assert_allclose(found, conditional(Y)[0][2:6], atol=0.03)
+    with pytest.raises(ValueError, match="change with the data"):
+        bnn.update(posterior, key, X / 2, Y, progress_bar=False)
+
+    first = fit(learned, X[::2], Y[::2], method=methods.von(num_steps=200))
+    both = bnn.update(first, key, X[1::2], Y[1::2], method=ONE_STEP, progress_bar=False)
+    assert both.params["variance"] == first.params["variance"]
+    whole = fit(numpyro.handlers.substitute(learned, first.params), X, Y, method="laplace")
+    np.testing.assert_allclose(both.distribution.mean, whole.distribution.mean, atol=0.02)
+    np.testing.assert_allclose(both.distribution.variance(), whole.distribution.variance(), 0.05)
+
+
+def test_the_pointwise_likelihood_integrates_the_residual_out(key):
+    inducing = np.linspace(-3, 3, 7)
+    posterior = fit(lambda x, y: sparse(x, y, inducing), X, Y, method="laplace")
+    vectors = np.zeros((1, 7), np.float32)
+    found = Pointwise(posterior.target, on_training_data(posterior.target), vectors, key)
+    across = rbf(inducing, X)
+    variance = 1.5 - np.sum(across * np.linalg.solve(rbf(inducing, inducing), across), axis=0)
+    expected = scipy.stats.norm.logpdf(Y, 0, np.sqrt(variance + NOISE**2))
+    np.testing.assert_allclose(found.log_likelihood["y"][0], expected, atol=0.02)

@@ -84,6 +84,9 @@ def test_predictions_and_loo_integrate_over_the_kernel(method, key):
 
     rows = np.arange(len(X))
     weights = scipy.special.softmax(joint := log_joint(rows))
+    if method:  # The parabola at the mode.
+        near = slice(joint.argmax() - 1, joint.argmax() + 2)
+        weights = scipy.special.softmax(np.polyval(np.polyfit(logs[near], joint[near], 2), logs))
     means, variances = zip(*(conditional(Y - 0.5, np.exp(x)) for x in logs), strict=True)
     mean = weights @ np.array(means)
     variance = weights @ (np.diagonal(variances, axis1=1, axis2=2) + (means - mean) ** 2)
@@ -91,11 +94,9 @@ def test_predictions_and_loo_integrate_over_the_kernel(method, key):
     posterior = fit(unknown_lengthscale, X, Y, method=method)
     assert posterior.method == ("laplace (dense)" if method else "nuts")
     draws = np.log(posterior.sample(key, 2000)["lengthscale"])
-    at_mode = -((logs[1] - logs[0]) ** 2) / np.diff(joint, 2)[joint.argmax() - 1]
-    spread = at_mode if method else weights @ logs**2 - (weights @ logs) ** 2
-    assert draws.var() == pytest.approx(spread, rel=0.25)
+    assert draws.var() == pytest.approx(weights @ logs**2 - (weights @ logs) ** 2, rel=0.25)
     prediction = posterior.predict(key, X_NEW)
-    np.testing.assert_allclose((prediction.mean - 0.5 - mean) / variance**0.5, 0, atol=0.15)
+    np.testing.assert_allclose((prediction.mean - 0.5 - mean) / variance**0.5, 0, atol=0.1)
     np.testing.assert_allclose(prediction.epistemic_std**2, variance, rtol=0.1)
     assert not codes(posterior, key)
 
