@@ -26,6 +26,11 @@ def convolve_by_patches() -> bool:
     return _on_cpu()
 
 
+def recomputes_rows() -> bool:
+    """Whether a kernel matrix is worked out one row at a time, which a CPU's cache can hold."""
+    return _on_cpu()
+
+
 def vectorizes_chains() -> bool:
     """Whether ``fit`` runs chains in lockstep. A CPU does better with one on each core."""
     return not _on_cpu()

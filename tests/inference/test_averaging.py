@@ -10,7 +10,6 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from cases import NOISE, PRIOR, codes, fit, linear, linear_posterior, regression_data
-from flax import nnx
 
 import numpyro_bnn as bnn
 from numpyro_bnn import methods
@@ -92,6 +91,7 @@ def test_ensembles_of_points_and_of_chains(key):
 
 CURVE_X = np.linspace(-2, 2, 40)[:, None]
 CURVE_Y = np.sin(2 * CURVE_X[:, 0])
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax may lag behind JAX.
 MODULE = nnx.Sequential(
     nnx.Linear(1, 16, rngs=nnx.Rngs(0)), jnp.tanh, nnx.Linear(16, 1, rngs=nnx.Rngs(1))
 )

@@ -7,7 +7,6 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from cases import assert_gaussian, fit, linear, linear_posterior, regression_data
-from flax import nnx
 from numpyro.contrib.module import nnx_module
 
 import numpyro_bnn as bnn
@@ -32,6 +31,7 @@ def mlp(prior):
     return lambda x: bnn.nn.mlp("net", x, [16, 1], activation="tanh", prior=prior)
 
 
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax may lag behind JAX.
 FLAX = nnx.Sequential(
     nnx.Linear(2, 16, rngs=nnx.Rngs(0)), nnx.tanh, nnx.Linear(16, 1, rngs=nnx.Rngs(1))
 )

@@ -7,12 +7,13 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from flax import nnx
 from numpyro import handlers
 from numpyro.infer.util import log_density
 
 from numpyro_bnn import nn
 from numpyro_bnn.nn import priors
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax may lag behind JAX.
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(20, 3)).astype("float32")

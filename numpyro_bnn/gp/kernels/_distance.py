@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
+from numpyro_bnn.core import backend
 from numpyro_bnn.gp.kernels._points import Points
 
 # Up to this many columns are subtracted pair by pair. More go through a matrix product.
 FEW_COLUMNS = 16
 # Work on up to this many numbers is done in one piece.
-_AT_ONCE_ON_CPU, _AT_ONCE_ELSEWHERE = 2**17, 2**26
+_AT_ONCE_IN_CACHE, _AT_ONCE_ELSEWHERE = 2**17, 2**26
 
 
 def inner(x1: jax.Array, x2: jax.Array) -> jax.Array:
@@ -74,12 +75,12 @@ def _by_rows(fn: Callable[..., jax.Array], arguments: tuple[Any, ...], size: int
     A gradient works each row out again. On a CPU that stays in the cache, and is several times
     faster than storing whole matrices.
     """
-    on_cpu = jax.default_backend() == "cpu"
-    at_once = (_AT_ONCE_ON_CPU if on_cpu else _AT_ONCE_ELSEWHERE) // max(size, 1)
+    in_cache = backend.recomputes_rows()
+    at_once = (_AT_ONCE_IN_CACHE if in_cache else _AT_ONCE_ELSEWHERE) // max(size, 1)
     if len(jax.tree.leaves(arguments)[0]) <= at_once:
         return jax.vmap(fn)(*arguments)
     each = jax.checkpoint(lambda row: fn(*row), prevent_cse=False)
-    return jax.lax.map(each, arguments, batch_size=None if on_cpu else max(at_once, 1))
+    return jax.lax.map(each, arguments, batch_size=None if in_cache else max(at_once, 1))
 
 
 def _by_product(z1: jax.Array, z2: jax.Array) -> jax.Array:
