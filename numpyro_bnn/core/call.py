@@ -217,4 +217,10 @@ def _to_array(leaf: Any) -> Any:
 
 def _to_device(leaf: Any) -> jax.Array:
     # A copy, so that a posterior is not changed by later writes to the user's array.
-    return leaf if isinstance(leaf, jax.Array) else jax.device_put(np.array(leaf))
+    if isinstance(leaf, jax.Array):
+        return leaf
+    array = np.array(leaf)
+    is_integer, dtype = array.dtype.kind in "iu", jax.dtypes.canonicalize_dtype(array.dtype)
+    if is_integer and dtype != array.dtype and np.any(array.astype(dtype) != array):
+        array = array.astype(float)  # Such as timestamps, which 32 bits would wrap around.
+    return jax.device_put(array)

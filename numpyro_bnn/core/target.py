@@ -31,7 +31,7 @@ from numpyro_bnn.core.sites import (
     inspect_call,
 )
 from numpyro_bnn.core.start import network_scale, prior_scale, starting_value
-from numpyro_bnn.core.tempering import check_tempering, likelihood_sites
+from numpyro_bnn.core.tempering import check_tempering, likelihood_sites, refuse_heated_processes
 from numpyro_bnn.core.tracing import Message, bijector, constraining, run
 from numpyro_bnn.core.types import Batch, Model, Position, Temper
 from numpyro_bnn.linalg import Diagonal, Gaussian
@@ -134,7 +134,7 @@ class Target:
                     raise discrete_error(site.name, "use `methods.mean_field` or ")
             if structure.processes():
                 warn_of_rounding(arguments.data)
-                _refuse_heated_processes(structure, temperature, temper)
+                refuse_heated_processes(structure, temperature, temper)
             elif not structure.names("latent", "param"):
                 raise ModelError(
                     "The model shows no latent or `param` site to fit. NumPyro hides those "
@@ -391,15 +391,6 @@ class Target:
         own = constraining(self.params)
         trace = run(self.call, lambda s: values[s["name"]] if s["name"] in names else own(s))
         return {name: bijector(trace[name]).inv(trace[name]["value"]) for name in names}
-
-
-def _refuse_heated_processes(structure: Structure, temperature: Any, temper: Temper) -> None:
-    is_heated = isinstance(temperature, jax.core.Tracer) or temperature != 1
-    if temper == "posterior" and is_heated and (sites := structure.processes("latent", "sparse")):
-        raise ModelError(
-            f'`temper="posterior"` would widen the GP of site {sites[0].name!r} at its own inputs '
-            "but not at new ones. Temper the likelihood, and multiply the kernel by T."
-        )
 
 
 def _trial_position(target: Target) -> Position:

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 
 from numpyro_bnn.core.options import check_choice, check_positive
-from numpyro_bnn.core.sites import Structure
+from numpyro_bnn.core.sites import ModelError, Structure
+from numpyro_bnn.core.types import Temper
 
 
 def check_tempering(temperature: Any, temper: str) -> None:
@@ -45,3 +46,13 @@ def likelihood_sites(
             f"counts as prior. Name the factors that hold data, as in `likelihood={list(valid)}`."
         )
     return tuple(names)
+
+
+def refuse_heated_processes(structure: Structure, temperature: Any, temper: Temper) -> None:
+    """Refuses to temper a prior that goes on beyond its latent site."""
+    sites = structure.processes("latent", "sparse")
+    if sites and temper == "posterior" and not is_untempered(temperature):
+        raise ModelError(
+            f'`temper="posterior"` would widen the GP of site {sites[0].name!r} at its own inputs '
+            "but not at new ones. Temper the likelihood, and multiply the kernel by T."
+        )

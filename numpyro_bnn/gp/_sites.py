@@ -18,8 +18,8 @@ _USE_FLOAT64 = "call `numpyro.enable_x64()`"
 
 
 def as_rows(name: str, argument: str, x: Any) -> Any:
-    """Floats with the rows first and at least one axis more. Those on the host keep all digits."""
-    x = x.astype(float) if isinstance(x, jax.Array) else np.asarray(x, float)
+    """An array with the rows first and at least one axis more, and with all its digits."""
+    x = x if isinstance(x, jax.Array) else np.asarray(x, float)
     if x.ndim == 0 or len(x) == 0:
         raise ValueError(f"`{argument}` of the GP {name!r} has no rows: its shape is {x.shape}.")
     return x[:, None] if x.ndim == 1 else x
@@ -95,11 +95,9 @@ def factor_checks(name: str, factor: Factor, noise: Any = None) -> tuple[Check, 
 
 def resolution_check(name: str, kernel: Kernel, x: jax.Array) -> Check:
     """How far the function moves, in its own standard deviations, when an input is rounded."""
-    is_on_device, x = isinstance(x, jax.Array), jnp.asarray(x)
+    is_float, x = isinstance(x, jax.Array) and x.dtype.kind == "f", jnp.asarray(x, float)
     row = x[jnp.argmax(jnp.abs(x).reshape(len(x), -1).max(axis=1))]
-    is_rounded = is_on_device & (
-        jnp.abs(row) > 10 * jnp.ptp(x, axis=0)
-    )  # Else no shift would help.
+    is_rounded = is_float & (jnp.abs(row) > 10 * jnp.ptp(x, axis=0))  # Else no shift would help.
     pair = kernel(jnp.stack([row, row * (1 + is_rounded * jnp.finfo(x.dtype).eps)]))
     return Check(
         jnp.sqrt(jnp.abs(2 - 4 * pair[0, 1] / (jnp.trace(pair) + 1e-30)) * (jnp.trace(pair) > 0)),

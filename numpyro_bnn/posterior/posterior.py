@@ -10,9 +10,7 @@ import numpy as np
 
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.data_checks import non_finite_error
-from numpyro_bnn.core.health import fatal_error
 from numpyro_bnn.core.options import as_key, check_choice, check_count, check_memory
-from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Kind, Model, Position, Temper
 from numpyro_bnn.linalg import (
@@ -26,11 +24,12 @@ from numpyro_bnn.linalg import (
     Mixture,
 )
 from numpyro_bnn.posterior import stock
-from numpyro_bnn.posterior.forward import Forward, mixes_rows, on_training_data
-from numpyro_bnn.posterior.inputs import Inputs, bind_inputs, local_latents
+from numpyro_bnn.posterior.forward import on_training_data
+from numpyro_bnn.posterior.inputs import bind_inputs, local_latents
 from numpyro_bnn.posterior.logits import probit_prediction
 from numpyro_bnn.posterior.prediction import Prediction
-from numpyro_bnn.posterior.shares import Share, join, shares
+from numpyro_bnn.posterior.processes import explain_gaps, needs_joint_draws
+from numpyro_bnn.posterior.shares import join, shares
 
 _FORMS = {Dense: "dense", Diagonal: "diagonal", LowRank: "low-rank"}
 
@@ -187,7 +186,7 @@ class Posterior:
             raise ValueError("`probit` needs the linearised model: leave `linearize` unset.")
         inputs = bind_inputs(refreshed(self).target, args, model_kwargs, site)
         chosen, parts = inputs.site, shares(self, rng_key, num_samples)
-        joint = _needs_joint_draws(inputs, parts[0]) if joint is None else joint
+        joint = needs_joint_draws(inputs, parts[0]) if joint is None else joint
         forward = replace(inputs.forward, noise="joint" if joint else "shared")
         if probit and self.target.structure.processes("latent", "sparse"):
             raise ValueError("`probit` misses the variance of a GP at new inputs. Leave it unset.")
@@ -199,7 +198,7 @@ class Posterior:
         if inputs.doubtful and not prediction._is_finite:
             raise non_finite_error(*next(iter(inputs.doubtful.items())))
         if self.target.structure.processes() and not prediction._is_finite:
-            raise _explain_gaps(parts, forward)
+            raise explain_gaps(parts, forward)
         return prediction
 
     @classmethod
@@ -247,29 +246,6 @@ class Posterior:
         return cls(
             **stock.read_svi(svi, result, args, model_kwargs, likelihood, num_samples, rng_key)
         )
-
-
-def _needs_joint_draws(inputs: Inputs, share: Share) -> bool:
-    call, structure = inputs.forward.call, share.posterior.target.structure
-    processes = (
-        structure.processes("sparse", "latent") if call.given else structure.processes("sparse")
-    )
-    if not processes:
-        return False
-    forward, vectors, _ = share._replace(num_samples=1).draw(inputs.forward, False)
-    rows = 4 * max([*inputs.site.shape, *map(len, call.data.values()), 1])
-    return bool(mixes_rows(forward, vectors[0], inputs.site.name, processes, rows))
-
-
-def _explain_gaps(parts: list[Share], forward: Forward) -> ModelError:
-    """The error for a prediction by a model with GPs that is not finite."""
-    for share in parts:
-        own, vectors, _ = share.draw(forward)
-        for vector in np.asarray(vectors):
-            position = own.params | own.layout.unravel(vector)
-            if error := fatal_error(own.call, position, dict(own.sizes)):
-                return error
-    return ModelError("The prediction is not finite. See what `diagnose` says of the fit.")
 
 
 def check_posterior(posterior: Any, name: str) -> None:

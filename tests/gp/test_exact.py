@@ -197,6 +197,13 @@ def test_rounded_inputs_are_reported(key):
         posterior = fit(fixed, 1e7 + X, Y, method=None)
     assert "inputs_too_coarse" in codes(posterior, key)
 
+    def of_milliseconds(x, y=None):
+        fixed((x - 1.7e12) / 1e10, y)
+
+    stamps, new = ((1.7e12 + 1e10 * x).astype(np.int64) for x in (X, X_NEW))
+    found = fit(of_milliseconds, stamps, Y, method=None).predict(key, new)
+    np.testing.assert_allclose(found.mean, conditional(Y)[0], atol=1e-3)
+
 
 def test_what_an_exact_gp_cannot_do_is_refused(key):
     def subsampled(x, y):
