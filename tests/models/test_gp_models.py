@@ -16,6 +16,7 @@ import numpyro_bnn as bnn
 from numpyro_bnn import models
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
+SLOW = pytest.mark.slow
 
 RNG = np.random.default_rng(0)
 T = np.sort(RNG.uniform(0, 10, 20))
@@ -63,7 +64,7 @@ def test_exact_regression_of_timestamps_in_a_table_matches_scikit_learn(key):
     np.testing.assert_allclose(found.std, std, rtol=1e-3)
 
 
-@pytest.mark.parametrize("noise", ["additive", "multiplicative"])
+@pytest.mark.parametrize("noise", [pytest.param("additive", marks=SLOW), "multiplicative"])
 def test_varying_noise_predicts_as_brute_force_does(noise, key):
     whitened, is_product = np.random.default_rng(1).normal(size=20), noise == "multiplicative"
     values = {"f.lengthscale": 0.5, "f.amplitude": 1.1, "h.lengthscale": 0.4, "h.amplitude": 0.9}
@@ -169,7 +170,7 @@ def test_class_probabilities_match_brute_force(names, key):
     np.testing.assert_allclose(found.epistemic_std**2, spread, rtol=0.2, atol=1e-4)
 
 
-@pytest.mark.parametrize("warp", ["softplus", "exp"])
+@pytest.mark.parametrize("warp", ["softplus", pytest.param("exp", marks=SLOW)])
 def test_volatility_warps_a_gp_and_passes_over_missing_returns(warp):
     x = np.column_stack([T, np.cos(T)])
     returns = [None if np.isnan(value) else value for value in RETURNS]
@@ -196,7 +197,9 @@ def garch_variances(omega, alpha, beta, horizon):
     return np.array(variances[3:])
 
 
-@pytest.mark.parametrize(("alpha", "beta"), [([0.4], []), ([0.2, 0.1], [0.4, 0.25])])
+@pytest.mark.parametrize(
+    ("alpha", "beta"), [pytest.param([0.4], [], marks=SLOW), ([0.2, 0.1], [0.4, 0.25])]
+)
 def test_garch_follows_its_recursion_and_never_reads_what_it_predicts(alpha, beta, key):
     days = 1.7e9 + 86400.0 * np.arange(50)
     model = models.garch(days[:20], RETURNS, order=(len(alpha), len(beta)))
