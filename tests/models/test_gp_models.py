@@ -108,6 +108,32 @@ def test_a_sparse_fit_with_every_row_inducing_finds_the_exact_gp_of_highest_evid
     np.testing.assert_allclose(found.std**2, std**2, rtol=0.15)
 
 
+@SLOW
+def test_laplace_has_the_curvature_of_a_matern_kernel_that_is_built_row_by_row():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 4))
+    x, y = (x - x.mean(axis=0)) / x.std(axis=0), np.sin(2 * x[:, 0]) + 0.3 * rng.normal(size=200)
+    model = models.gp_regression(x, y, ard=False)
+    posterior = fit(model, x, y, method=bnn.methods.laplace(num_steps=200))
+
+    def loss(logs):
+        noise, lengthscale, amplitude = np.exp(logs)
+        kernel = amplitude**2 * peer.Matern(lengthscale, nu=2.5)
+        exact = GaussianProcessRegressor(
+            kernel, alpha=(noise + 0.001) ** 2, optimizer=None, normalize_y=True
+        )
+        penalty = np.sum(((logs - [-1.5, np.log(2), 0]) / [1.5, 1.5, 1]) ** 2) / 2
+        return penalty - exact.fit(x, y).log_marginal_likelihood()
+
+    mode, steps = scipy.optimize.minimize(loss, np.zeros(3)).x, 0.01 * np.eye(3)
+    slopes = [
+        [scipy.optimize.approx_fprime(mode + s * h, loss, 1e-5) for h in steps] for s in (1, -1)
+    ]
+    variance = np.diag(np.linalg.inv(np.subtract(*slopes) / 0.02))
+    np.testing.assert_allclose(posterior.distribution.mean, mode, atol=0.02)
+    np.testing.assert_allclose(posterior.distribution.variance(), variance, rtol=0.1)
+
+
 def sites(model, x, y, values=None):
     """The value of every site, from one compiled run."""
 
