@@ -26,20 +26,23 @@ def load(options):
 
 
 def fit(key, t, y, noise, quick=False):
-    method = bnn.methods.mclmc(num_steps=300, num_chains=1) if quick else None
+    method = bnn.methods.ivon(num_steps=300) if quick else None
     model = bnn.models.gp_regression(t, y, noise=noise)
     return bnn.fit(model, key, t, y, method=method, progress_bar=False)
 
 
 def compare(key, t, y, options):
-    figure, axes = plt.subplots(1, 3, figsize=(13, 4), sharey=True, layout="constrained")
+    noises = NOISES[:2] if options.quick else NOISES
+    figure, axes = plt.subplots(1, len(noises), figsize=(13, 4), sharey=True, layout="constrained")
     grid, exported = np.linspace(t.min(), t.max(), 200), {}
-    for noise, ax in zip(NOISES, axes, strict=True):
+    count = 50 if options.quick else 1000
+    for noise, ax in zip(noises, axes, strict=True):
         posterior = fit(key, t, y, noise, options.quick)
         if not options.quick:
             print(bnn.diagnose(posterior, key))
-        exported[noise] = bnn.to_arviz(posterior, key, num_samples=1000)
-        bnn.plots.predictive_bands(posterior.predict(key, grid), grid, data=(t, y), ax=ax)
+        exported[noise] = bnn.to_arviz(posterior, key, num_samples=count)
+        prediction = posterior.predict(key, grid, num_samples=count)
+        bnn.plots.predictive_bands(prediction, grid, data=(t, y), ax=ax)
         ax.set(title=f"{noise} noise", xlabel="time after impact, ms", ylabel="acceleration, g")
         ax.label_outer()
     figure.savefig(options.output / "heteroscedastic.png", dpi=110)
@@ -56,6 +59,7 @@ def held_out(key, t, y, noise):
 
 def main():
     options, key = _options.parse(__doc__, data="mcycle.csv"), jax.random.key(0)
+    jax.config.update("jax_disable_most_optimizations", options.quick)  # Its time is all compiles.
     t, y = load(options)
     compare(key, t, y, options)
     if options.quick:

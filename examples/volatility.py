@@ -19,7 +19,7 @@ HORIZON = 60
 
 def fit_both(key, t, y, quick):
     copula = bnn.models.volatility(t, y, num_inducing=12 if quick else None)
-    method = bnn.methods.mclmc(num_steps=200, num_chains=1) if quick else None
+    method = bnn.methods.ivon(num_steps=300) if quick else None
     return {
         name: bnn.fit(model, key, t, y, method=method, progress_bar=False)
         for name, model in {"GARCH(1, 1)": bnn.models.garch(t, y), "copula process": copula}.items()
@@ -78,6 +78,7 @@ def returns(key, ax, options):
 
 def main():
     options, key = _options.parse(__doc__, data="dem2gbp.csv"), jax.random.key(0)
+    jax.config.update("jax_disable_most_optimizations", options.quick)  # Its time is all compiles.
     figure, axes = plt.subplots(2, figsize=(10, 7), layout="constrained")
     for part, ax in zip((trig, returns), axes, strict=True):
         part(key, ax, options)

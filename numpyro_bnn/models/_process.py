@@ -135,10 +135,11 @@ class Process:
         # Distances grow as the root of the number of columns.
         prior = dist.LogNormal(math.log(self.layers[-1] if self.layers else width) / 2, _SPREAD)
         dims = ("feature",) if jnp.ndim(start) and not self.layers else ()
-        lengthscale, variance = self.site(f"{self.name}.lengthscale", prior, start, dims), 1.0
-        if amplitude is not None:
-            prior = dist.LogNormal(math.log(amplitude), self.spread)
-            variance = self.site(f"{self.name}.amplitude", prior, self.start["amplitude"]) ** 2
+        lengthscale = self.site(f"{self.name}.lengthscale", prior, start, dims)
+        if amplitude is None:
+            return _RADIAL[self.kernel](lengthscale)
+        prior = dist.LogNormal(math.log(amplitude), self.spread)
+        variance = self.site(f"{self.name}.amplitude", prior, self.start["amplitude"]) ** 2
         return _RADIAL[self.kernel](lengthscale, variance)
 
     def _spectral_mixture(self, amplitude: float | None) -> kernels.Kernel:
