@@ -1,6 +1,18 @@
 """Bayesian deep learning for NumPyro."""
 
-from numpyro_bnn import diagnostics, gp, handlers, linalg, mcmc, methods, models, nn, optim, plots, vi
+from numpyro_bnn import (
+    diagnostics,
+    gp,
+    handlers,
+    linalg,
+    mcmc,
+    methods,
+    models,
+    nn,
+    optim,
+    plots,
+    vi,
+)
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.diagnostics import diagnose, learn_temperature, prior_check, to_arviz
 from numpyro_bnn.linalg import Gaussian

@@ -93,10 +93,6 @@ class Local:
 
     def rest_product(self, direction: jax.Array) -> jax.Array:
         """The rest of the curvature times a vector."""
-        if self.target.structure.processes("marginal"):
-            # The gradient of a loop drops the custom derivatives of its forward pass, and without
-            # them a Matérn kernel's slope at distance zero is NaN. So the gradient comes last.
-            return jax.grad(lambda x: jax.jvp(self._rest, (x,), (direction,))[1])(self.vector)
         return jax.jvp(jax.grad(self._rest), (self.vector,), (direction,))[1]
 
     def observed_product(self, direction: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ from scipy.special import entr, logsumexp, ndtr, softmax
 from numpyro_bnn.core.families import BERNOULLI
 from numpyro_bnn.diagnostics.prior_draws import BoundPrior
 from numpyro_bnn.diagnostics.rescaled import original
-from numpyro_bnn.models._regression import Regression
+from numpyro_bnn.models._base import NumberModel
 from numpyro_bnn.posterior import Prediction
 
 SURE = 0.99  # A top probability above this counts as saturated.
@@ -107,7 +107,7 @@ def data_ranges(prior: BoundPrior) -> list[tuple[float, float]] | None:
     if prior.labels is not None:
         columns = by_output(prior, prior.labels[None])
         return [(y.mean(), y.std() if np.ptp(y) else max(abs(y.mean()), 1.0)) for y in columns]
-    if isinstance(model, Regression) and site.name == "y":
+    if isinstance(model, NumberModel) and site.name == "y":
         return list(zip(*map(np.atleast_1d, model.y_scaler), strict=True))
     real = (dist.Normal, dist.StudentT, dist.Laplace, dist.Cauchy, dist.MultivariateNormal)
     return [(0.0, 1.0)] * len(by_output(prior, prior.kept[None])) if site.family in real else None

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 
 from numpyro_bnn.core.processes import Context, Kind, enter
@@ -33,9 +34,10 @@ def latent(
         An array of shape (rows,), or (rows, num_outputs).
     """
     context, x = enter(name), _sites.as_rows(name, "x", x)
-    held = _conditional(context, "latent", kernel, x, x, num_outputs)
+    order = _coarse_to_fine(len(x))
+    held = _conditional(context, "latent", kernel, x[order], x, num_outputs)
     if context.given is None:
-        values = jnp.matmul(held.root, held.whitened, precision="highest")
+        values = jnp.matmul(held.root, held.whitened, precision="highest")[np.argsort(order)]
     else:
         values = held.draw(x, context)
     return numpyro.deterministic(name, _sites.fitting(name, "mean", mean, values.shape) + values)
@@ -66,6 +68,16 @@ def sparse(
     inducing = _sites.as_rows(name, "inducing", inducing)
     values = _conditional(context, "sparse", kernel, inducing, x, num_outputs).draw(x, context)
     return numpyro.deterministic(name, _sites.fitting(name, "mean", mean, values.shape) + values)
+
+
+def _coarse_to_fine(count: int) -> np.ndarray:
+    """The rows in the order of their bit-reversed numbers.
+
+    On sorted rows each whitened value moves all that follow, by an amount that changes with the
+    lengthscale, and a sampler mixes several times more slowly.
+    """
+    bits = np.arange(count)[:, None] >> np.arange(count.bit_length()) & 1
+    return np.lexsort(bits.T[::-1])
 
 
 def _conditional(

@@ -79,7 +79,7 @@ def _langevin(
 
     def run(target: Target, rng_key: jax.Array, progress_bar: bool) -> Posterior:
         target.require_latents(name.upper())
-        size, per_epoch = target.layout.size, target.batches_per_epoch
+        per_epoch = target.batches_per_epoch
         affordable = np.clip(1e10 * per_epoch / target.cost, 5000, 40_000)
         total = num_steps or int(
             max(affordable, min(20 * per_epoch, 200_000), 2 * (num_warmup or 0))

@@ -15,7 +15,6 @@ from numpyro_bnn import gp, nn
 from numpyro_bnn.core.options import check_choice, check_count
 from numpyro_bnn.gp import kernels
 from numpyro_bnn.models._gp_starts import FEW_COLUMNS, Scales, inducing_points
-from numpyro_bnn.models._ordering import interleaved_latent
 from numpyro_bnn.nn._arguments import counts
 from numpyro_bnn.nn._pytree import pytree
 
@@ -34,7 +33,7 @@ _ARD_COLUMNS = 50
 _SPREAD = 1.5  # Of the prior of a log lengthscale, and of a log weight.
 
 
-@pytree("start", "points")
+@pytree("start", "inducing")
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Process:
     """A GP of mean zero on standardised inputs, whose sites' names begin with ``name``.
@@ -44,8 +43,7 @@ class Process:
         is_point: Whether its hyperparameters are ``param`` sites, which suits a sparse GP.
         spread: That of the prior of its log amplitude.
         start: The starting value of each hyperparameter.
-        points: `inducing` under a first axis of length one, so that it is never taken for an array
-            with an entry for each row of the data.
+        inducing: The inducing inputs, or None for an exact GP.
     """
 
     name: str
@@ -53,7 +51,7 @@ class Process:
     layers: tuple[int, ...]
     is_point: bool
     start: dict[str, Any]
-    points: Any
+    inducing: Any
     spread: float = 1.0
 
     @classmethod
@@ -84,25 +82,19 @@ class Process:
                 "lengthscale": np.full((width,) if is_ard else (), lengthscale),
                 "amplitude": np.asarray(scales.amplitude),
             }
-        is_point, points = (False, None) if inducing is None else (True, inducing[None])
         return cls(
             name=name,
             kernel=kernel,
             layers=layers,
-            is_point=is_point,
+            is_point=inducing is not None,
             start=start,
-            points=points,
+            inducing=inducing,
         )
 
     def __repr__(self) -> str:
         size = 0 if self.inducing is None else len(self.inducing)
         deep = f", hidden={self.layers[:-1]}, num_features={self.layers[-1]}" if self.layers else ""
         return f"kernel={self.kernel!r}, num_inducing={size}{deep}"
-
-    @property
-    def inducing(self) -> Any:
-        """The inducing inputs, or None for an exact GP."""
-        return None if self.points is None else self.points[0]
 
     @property
     def is_sparse(self) -> bool:
@@ -177,7 +169,7 @@ class Process:
         """The GP at the inputs. ``amplitude`` is as for `covariance`."""
         kernel, (x, inducing) = self.covariance(x.shape[1], amplitude), self.features(x)
         if inducing is None:
-            return interleaved_latent(self.name, kernel, x, num_outputs)
+            return gp.latent(self.name, kernel, x, num_outputs=num_outputs)
         return gp.sparse(self.name, kernel, x, inducing, num_outputs=num_outputs)
 
 

@@ -272,3 +272,19 @@ def test_the_pointwise_likelihood_integrates_the_residual_out(key):
     variance = 1.5 - np.sum(across * np.linalg.solve(rbf(inducing, inducing), across), axis=0)
     expected = scipy.stats.norm.logpdf(Y, 0, np.sqrt(variance + NOISE**2))
     np.testing.assert_allclose(found.log_likelihood["y"][0], expected, atol=0.02)
+
+
+@pytest.mark.slow
+def test_laplace_gives_a_whitened_kernel_the_posterior_of_an_integrated_one(key):
+    def kernel():
+        return Matern32(*numpyro.sample("scales", dist.LogNormal().expand([2]).to_event(1)))
+
+    def whitened(x, y):
+        observe(gp.latent("f", kernel(), x), y)
+
+    def integrated(x, y):
+        gp.marginal("y", kernel(), x, NOISE, obs=y)
+
+    found, expected = (fit(m, X, Y, method="laplace").distribution for m in (whitened, integrated))
+    np.testing.assert_allclose(found.mean[:2], expected.mean, atol=0.05)
+    np.testing.assert_allclose(found.variance()[:2], expected.variance(), rtol=0.2)

@@ -104,9 +104,7 @@ def test_predictions_and_loo_integrate_over_the_kernel(method, key):
     loo = arviz.loo(data, pointwise=True)
     found = np.asarray(loo.loo_i if hasattr(loo, "loo_i") else loo.elpd_i)
     for row in (0, 11):
-        expected = scipy.special.logsumexp(joint) - scipy.special.logsumexp(
-            log_joint(np.delete(rows, row))
-        )
+        expected = -np.log(weights @ np.exp(log_joint(np.delete(rows, row)) - joint))
         assert found[row] == pytest.approx(expected, abs=0.06)
     assert np.std(data.posterior_predictive["y"].values.mean((0, 1)) - Y) < NOISE
     assert data.prior_predictive["y"].values.var() == pytest.approx(1.5 + NOISE**2, rel=0.15)

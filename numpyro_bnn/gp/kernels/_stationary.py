@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.gp.kernels._base import Kernel
-from numpyro_bnn.gp.kernels._distance import cycles, is_apart, of_distances
+from numpyro_bnn.gp.kernels._distance import cycles, is_apart, of_distances, root
 from numpyro_bnn.gp.kernels._hyperparameters import check_width, hyperparameter
 from numpyro_bnn.gp.kernels._points import Points, split
 
@@ -133,21 +133,22 @@ class Periodic(Kernel):
 # next rougher one. So none but the last divides by the distance.
 
 
+# A second derivative through a loop may ignore custom rules, so the bodies need finite slopes too.
 @jax.custom_jvp
 def _matern52(squared: jax.Array) -> jax.Array:
-    distance = jnp.sqrt(squared)
+    distance = root(squared)
     return (1 + distance + squared / 3) * jnp.exp(-distance)
 
 
 @jax.custom_jvp
 def _matern32(squared: jax.Array) -> jax.Array:
-    distance = jnp.sqrt(squared)
+    distance = root(squared)
     return (1 + distance) * jnp.exp(-distance)
 
 
 @jax.custom_jvp
 def _matern12(squared: jax.Array) -> jax.Array:
-    return jnp.exp(-jnp.sqrt(squared))
+    return jnp.exp(-root(squared))
 
 
 def _matern12_slope(squared: jax.Array, value: jax.Array) -> jax.Array:
