@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pytest
 from numpyro.contrib.control_flow import scan
 from numpyro.infer import MCMC, NUTS
 
@@ -93,6 +94,13 @@ def network(x, y=None):
     w2 = numpyro.sample("w2", dist.Normal(jnp.zeros(50), 1))
     with numpyro.plate("data", len(x)):
         numpyro.sample("y", dist.Normal(jnp.tanh(x @ w1 + b1) @ w2, 0.1), obs=y)
+
+
+@functools.cache
+def flax_network(inputs):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax may lag behind JAX.
+    first, last = nnx.Linear(inputs, 16, rngs=nnx.Rngs(0)), nnx.Linear(16, 1, rngs=nnx.Rngs(1))
+    return nnx.Sequential(first, jnp.tanh, last)
 
 
 def regression_data(n=60, seed=0, correlation=0.5, scales=(1.0, 3.0, 0.3)):

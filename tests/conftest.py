@@ -52,6 +52,12 @@ def compiles(_compile_log):
     return _compile_log
 
 
+# Their whole contract is slow, so that the default run stays within its time.
+SLOW_METHODS = """hmc parallel_tempering elliptical_slice subspace vogn ogn gaussian_mixture
+    mean_field laplace_diag laplace_lowrank multi_laplace""".split()  # noqa: SIM905
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Puts each method's tests side by side, so that one process compiles its programs once."""
 
@@ -60,3 +66,6 @@ def pytest_collection_modifyitems(items):
         return name if isinstance(name, str) and item.path.parent.name == "contract" else ""
 
     items.sort(key=method)
+    for item in items:
+        if method(item) in SLOW_METHODS:
+            item.add_marker(pytest.mark.slow)

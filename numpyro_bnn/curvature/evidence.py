@@ -104,7 +104,14 @@ class _Expansion:
             np.stack, zip(*map(self.along, directions), strict=True)
         )
         if not self.precision.is_dense:
-            return second, coupling, np.sum(products * self.signs, axis=1) / np.sqrt(2)
+            lacking = np.sum(products * self.signs, axis=1) / np.sqrt(2)
+            if isinstance(self.precision, Structured):
+                # Factors only approximate H, so the mode's response may not take all that is left.
+                response = self.precision.whiten(coupling)
+                left = np.sum(second * directions, axis=1) - np.sum(lacking**2, axis=1)
+                share = 0.75 * left / (np.sum(response**2, axis=1) + 1e-30)
+                lacking = np.hstack([lacking, np.sqrt(np.clip(share, 0, 1))[:, None] * response])
+            return second, coupling, lacking
         changes = products.reshape(len(directions), -1) / np.sqrt(2)
         return second, coupling, np.hstack([self.precision.whiten(coupling), changes])
 

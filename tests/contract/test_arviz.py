@@ -75,6 +75,7 @@ def test_export(method, key, tmp_path):
     assert (again.attrs["temperature"], again.posterior.attrs["temper"]) == (0.5, "likelihood")
 
 
+@pytest.mark.arviz
 def test_loo_and_compare(key):
     fits = {
         m: bnn.to_arviz(fit(linear, X, Y, method=m), key)
@@ -89,6 +90,7 @@ def test_loo_and_compare(key):
     assert az.compare(fits).index[-1] == "wrong"
 
 
+@pytest.mark.arviz
 def test_masked_points_are_left_out(key):
     case = CASES["mask"]
     _, present, y = case.args
@@ -110,6 +112,7 @@ def test_log_likelihood_is_numpyros(name, key):
         np.testing.assert_allclose(data.log_likelihood[site][0], values, atol=1e-3)
 
 
+@pytest.mark.arviz
 def test_a_ready_made_model_has_named_dims_and_coords(key):
     pd = pytest.importorskip("pandas")
     x = pd.DataFrame(X, columns=["age", "dose", "mass"])
@@ -128,6 +131,7 @@ def awkward(y):
     numpyro.sample("y", dist.Normal(w + effect, 1).expand(y.shape).to_event(2), obs=y)
 
 
+@pytest.mark.arviz
 def test_awkward_names_an_improper_prior_and_an_event_over_all_rows(key, tmp_path):
     data = bnn.to_arviz(fit(awkward, X[:, :2], method="laplace"), key)
     assert set(data.posterior.data_vars) == {"block.w", "effect"}
@@ -136,6 +140,7 @@ def test_awkward_names_an_improper_prior_and_an_event_over_all_rows(key, tmp_pat
     data.to_netcdf(str(tmp_path / "fit.nc"))
 
 
+@pytest.mark.arviz
 def test_arviz_converts_a_stock_run_of_a_subsampled_model(key):
     case = CASES["subsampled"]
     mcmc = MCMC(bnn.mcmc.SGLD(case.model), num_warmup=20, num_samples=20, progress_bar=False)
@@ -145,6 +150,7 @@ def test_arviz_converts_a_stock_run_of_a_subsampled_model(key):
     assert "lp" not in data.sample_stats
 
 
+@pytest.mark.arviz
 def test_a_site_without_a_plate_has_a_predictive_for_each_row(key):
     def model(y):
         numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal()), 1), obs=y)

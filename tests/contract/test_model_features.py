@@ -18,8 +18,7 @@ import numpyro_bnn as bnn
 
 # Each step of a mean field visits every site, which is slow on so many.
 SHORTER = {"mean_field": bnn.methods.mean_field(num_steps=600)}
-SLOW = ("sghmc", "gaussian_mixture", "mean_field", "swag", "subspace")
-SLOW += ("laplace_kron", "laplace_lowrank", "multi_laplace", "elliptical_slice")
+SLOW = ("sghmc", "swag", "laplace_kron")  # Beside those that are slow throughout.
 MAY_REPORT = dict.fromkeys(EMPIRICAL, ("variances_not_learned",))
 MAY_REPORT["parallel_tempering"] = ("few_round_trips",)  # The default ladder is short here.
 

@@ -145,5 +145,5 @@ def test_a_dense_curvature_too_large_for_memory_is_refused(key):
     def model():
         numpyro.sample("w", dist.Normal().expand([500_000]))
 
-    with pytest.raises(ValueError, match=r'GB.*structure="diag"'):
+    with pytest.raises(ValueError, match=r'GB.*structure="kron"'):
         bnn.fit(model, key, method=bnn.methods.laplace("dense"))

@@ -1,5 +1,7 @@
 """Kronecker, low-rank and subset Laplace, against explicit Jacobians and closed forms."""
 
+from functools import partial
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -289,7 +291,8 @@ def test_a_layers_scale_and_the_noise_follow_the_evidence(monkeypatch):
         numpyro.sample("y", dist.Normal(f, numpyro.sample("noise", dist.LogNormal())), obs=y)
 
     x = regression_data(40, correlation=0.8, scales=np.ones(15))[0]
-    y = x @ (0.2 * RNG.normal(size=(15, 2))) + 0.5 * RNG.normal(size=(40, 2))
+    rng = np.random.default_rng(1)
+    y = x @ (0.2 * rng.normal(size=(15, 2))) + 0.5 * rng.normal(size=(40, 2))
 
     def energy(logs):
         covariance = np.exp(2 * logs[0]) * x @ x.T + np.exp(2 * logs[1]) * np.eye(40)
@@ -299,9 +302,10 @@ def test_a_layers_scale_and_the_noise_follow_the_evidence(monkeypatch):
     posterior = fit(model, x, y, method=laplace("kron"))
     places = posterior.target.layout.indices(["net.w_scale", "noise"])
     np.testing.assert_allclose(posterior.distribution.mean[places], best.x, atol=0.02)
-    np.testing.assert_allclose(
-        posterior.distribution.variance()[places], np.diag(best.hess_inv), 0.3
-    )
+    slope = partial(scipy.optimize.approx_fprime, f=energy, epsilon=1e-5)
+    hessian = np.array([slope(best.x + h) - slope(best.x - h) for h in 0.01 * np.eye(2)]) / 0.02
+    found = posterior.distribution.variance()[places]
+    np.testing.assert_allclose(found, np.diag(np.linalg.inv(hessian)), 0.3)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from cases import NOISE, PRIOR, codes, fit, linear, linear_posterior, regression_data
+from cases import NOISE, PRIOR, codes, fit, flax_network, linear, linear_posterior, regression_data
 
 import numpyro_bnn as bnn
 from numpyro_bnn import methods
@@ -91,18 +91,20 @@ def test_ensembles_of_points_and_of_chains(key):
 
 CURVE_X = np.linspace(-2, 2, 40)[:, None]
 CURVE_Y = np.sin(2 * CURVE_X[:, 0])
-nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax may lag behind JAX.
-MODULE = nnx.Sequential(
-    nnx.Linear(1, 16, rngs=nnx.Rngs(0)), jnp.tanh, nnx.Linear(16, 1, rngs=nnx.Rngs(1))
-)
 
 
-def module_model(x, y=None):
-    f = bnn.nn.flax_module("net", MODULE, prior=bnn.nn.priors.Gaussian(3.0))(x)[:, 0]
-    numpyro.sample("y", dist.Normal(f, 0.2), obs=y)
+@pytest.fixture
+def module_model():
+    module = flax_network(1)
+
+    def model(x, y=None):
+        f = bnn.nn.flax_module("net", module, prior=bnn.nn.priors.Gaussian(3.0))(x)[:, 0]
+        numpyro.sample("y", dist.Normal(f, 0.2), obs=y)
+
+    return model
 
 
-def test_members_of_a_module_differ_and_a_low_curve_joins_them(key):
+def test_members_of_a_module_differ_and_a_low_curve_joins_them(module_model, key):
     method = methods.ensemble(methods.map_estimate(num_steps=1000), num_members=2)
     first, second = fit(module_model, CURVE_X, CURVE_Y, method=method).members
     curve = bnn.diagnostics.mode_connectivity(first, second, key, progress_bar=False)
@@ -151,7 +153,7 @@ def test_a_subspace_holds_the_posterior_given_that_subspace(directions, prior_sc
     assert "only 2 of the 5" in bnn.diagnose(posterior, key).notes[0]
 
 
-def test_dropout_on_a_linear_model_is_ridge_regression(key):
+def test_dropout_on_a_linear_model_is_ridge_regression(module_model, key):
     posterior = fit(linear, X, Y, method=methods.mc_dropout(0.2, sites="w", num_steps=40_000))
     precision = linear_posterior(X, Y)[1]
     expected = np.linalg.solve(

@@ -6,7 +6,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from cases import assert_gaussian, fit, linear, linear_posterior, regression_data
+from cases import assert_gaussian, fit, flax_network, linear, linear_posterior, regression_data
 from numpyro.contrib.module import nnx_module
 
 import numpyro_bnn as bnn
@@ -31,18 +31,14 @@ def mlp(prior):
     return lambda x: bnn.nn.mlp("net", x, [16, 1], activation="tanh", prior=prior)
 
 
-nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax may lag behind JAX.
-FLAX = nnx.Sequential(
-    nnx.Linear(2, 16, rngs=nnx.Rngs(0)), nnx.tanh, nnx.Linear(16, 1, rngs=nnx.Rngs(1))
-)
 EQUINOX = eqx.nn.MLP(2, 1, 16, 1, jax.nn.tanh, key=jax.random.key(0))
 NETS = {
     "ard": mlp(priors.ARD()),
     "hierarchical": mlp(priors.Hierarchical()),
     "partly_bayesian": mlp({"0": priors.PointEstimate()}),
-    "flax": lambda x: bnn.nn.flax_module("net", FLAX)(x),
+    "flax": lambda x: bnn.nn.flax_module("net", flax_network(2))(x),
     "equinox": lambda x: jax.vmap(bnn.nn.equinox_module("net", EQUINOX))(x),
-    "stock_flax_params": lambda x: nnx_module("net", FLAX)(x),
+    "stock_flax_params": lambda x: nnx_module("net", flax_network(2))(x),
 }
 
 
@@ -59,6 +55,8 @@ NETS = {
     ],
 )
 def test_networks_learn_a_curve_and_its_noise(net, method, key):
+    if "flax" in net:
+        flax_network(2)
     posterior = fit(regression_on(NETS[net]), X[:200], Y[:200], method=method)
     prediction = posterior.predict(key, X[200:])
     limit = 0.1 if net == "partly_bayesian" else 0.08  # A layer without a prior overfits a little.

@@ -121,6 +121,7 @@ def converged():
     return state, r
 
 
+@pytest.mark.slow
 def test_vmp_on_a_gaussian_mixture_sweep_by_sweep(key):
     first = fit(mixture, POINTS, method=bnn.methods.mean_field(num_steps=1))
     state = read(first.distribution)
@@ -138,6 +139,7 @@ def test_vmp_on_a_gaussian_mixture_sweep_by_sweep(key):
     assert bnn.to_arviz(posterior, key, num_samples=10).posterior["z"].dims[-1] == "data"
 
 
+@pytest.mark.slow
 def test_em_on_a_gaussian_mixture(key):
     def em(num_steps):
         points = dict.fromkeys(("weights", "means", "precisions"), dist.Delta)
