@@ -3,7 +3,7 @@
 The network maps fixed random numbers to an image, and is fitted to the noisy pixels alone (Ulyanov,
 Vedaldi and Lempitsky, 2018). Its architecture is the prior: it makes edges and smooth regions
 easily, and noise only with difficulty. The baseline is a Gaussian blur whose width is chosen by
-looking at the clean image.
+looking at the clean image, as the network's temperature was.
 """
 
 import _options
