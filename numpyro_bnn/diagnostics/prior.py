@@ -104,6 +104,8 @@ def judge(prior: BoundPrior, prediction: Prediction, rng_key: jax.Array) -> Repo
         notes.append(f"{lost} They are left out.")
     if factors := prior.structure.names("factor"):
         notes.append(f"A `factor` has no part in prior draws, so {_listed(factors)} had no effect.")
+    if problems and prior.structure.processes():
+        notes.append("For a GP, change its `mean` and its kernel's variance and lengthscale.")
     if params := prior.structure.names("param"):
         notes.append(f"The `param` sites {_listed(params)} kept their initial values.")
     title = f"Prior of site {prior.site.name!r}, {len(finite)} draws"
