@@ -61,6 +61,10 @@ class Call:
             if not name.startswith(_MODEL) and is_numeric(leaves[name]) and np.ndim(leaves[name])
         }
 
+    def of_length(self, size: int) -> tuple[str, ...]:
+        """The names of the traced arguments that have ``size`` rows."""
+        return tuple(n for n, x in self.data.items() if len(x) == size and n in self.arrays)
+
     def take(self, names: Collection[str], rows: Any) -> "Call":
         """The call on some rows of the named arrays."""
         return replace(self, arrays=self.arrays | {name: self.arrays[name][rows] for name in names})

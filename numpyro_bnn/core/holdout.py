@@ -34,7 +34,7 @@ def split(target: Target, share: float, rng_key: jax.Array) -> tuple[Target, Tar
         raise ValueError(f"A share of {share} of {size} rows leaves no rows on one side.")
     batching = target.minibatched(1).batching
     assert batching is not None
-    names = batching.arrays or [n for n, x in target.call.arrays.items() if x.shape[:1] == (size,)]
+    names = batching.arrays or target.call.of_length(size)
     order = np.random.default_rng(np.asarray(jax.random.key_data(rng_key))).permutation(size)
 
     def part(chosen: np.ndarray) -> Target:

@@ -7,7 +7,10 @@ import numpyro.distributions as dist
 
 
 class LatentNormal(dist.Normal):
-    """A Normal of which ``latent_scale`` is uncertainty about the function, and the rest noise."""
+    """A Normal of which ``latent_scale`` is uncertainty about the function, and the rest noise.
+
+    Laplace does not linearise it: a GP that is integrated out has no weights to be linear in.
+    """
 
     pytree_data_fields = ("latent_scale",)
 

@@ -223,7 +223,7 @@ def argument_batching(
         )
     if batch_size >= size:
         return None
-    candidates = [n for n, x in call.data.items() if len(x) == size and n in call.arrays]
+    candidates = list(call.of_length(size))
     plates = row_plates(structure, size)
     local, coupled = [], []
     for arrays in _choices(candidates):

@@ -99,6 +99,11 @@ class Structure:
         """The names of the sites of the given kinds."""
         return tuple(site.name for site in self.sites if site.kind in kinds)
 
+    @property
+    def num_residuals(self) -> int:
+        """The outputs of all the sparse GPs together, each of which leaves a row a residual."""
+        return sum(math.prod(site.shape[1:]) for site in self.processes("sparse"))
+
     def processes(self, *kinds: processes.Kind) -> tuple[Site, ...]:
         """The sample sites of the Gaussian processes of the given kinds, or of all."""
         return tuple(s for s in self.sites if s.process and (not kinds or s.process in kinds))

@@ -1,7 +1,6 @@
 """`Target`: a model with its data and temperature. Methods see a model only through it."""
 
 import contextlib
-import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -330,8 +329,8 @@ class Target:
         if not sparse:
             return under(None)
         later = [s for s in sites[sites.index(sparse[0]) :] if s.family and s not in sparse]
-        size = sum(math.prod(site.shape[1:]) for site in sparse)
-        return quadrature.averaged(under, size, tuple(site.name for site in later))
+        names = tuple(site.name for site in later)
+        return quadrature.averaged(under, self.structure.num_residuals, names)
 
     def power(self, name: str) -> Any:
         """The exponent of a site's density in the target."""

@@ -1,6 +1,5 @@
 """A posterior's fit to each of its training rows."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -65,7 +64,7 @@ class Pointwise:
         moved = forward.values(vectors, rng_key, moving) if moving else {}
         self.values, self.kept = {}, {}
         self.log_likelihood: dict[str, Any] = {}
-        size = sum(math.prod(site.shape[1:]) for site in target.structure.processes("sparse"))
+        size = target.structure.num_residuals
         for name in names:
             value, mask = observations[name]
             values = moved[name] if name in moved else value[None]

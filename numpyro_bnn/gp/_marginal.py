@@ -42,6 +42,10 @@ class MarginalNormal(JointRows):
     def variance(self) -> jax.Array:
         return self._by_row(jnp.diagonal(self.factor.matrix))
 
+    @property
+    def _noise(self) -> jax.Array:
+        return self._by_row(jnp.diagonal(self.factor.matrix) - jnp.diagonal(self.prior))
+
     def _by_row(self, values: jax.Array) -> jax.Array:
         return jnp.broadcast_to(values, self.loc.shape[::-1]).T
 
@@ -61,16 +65,16 @@ class MarginalNormal(JointRows):
         columns = residuals.reshape(len(residuals), -1)
         return _cholesky.log_density(self.factor.matrix, self.factor.root, columns)
 
-    def given_the_others(self, value: jax.Array) -> dist.Normal:
+    def given_the_others(self, value: jax.Array) -> LatentNormal:
         root = self.factor.root
         precision = self._by_row(jnp.sum(_cholesky.inverse_root(root) ** 2, axis=0))
         loc = value - _cholesky.solve(root, value - self.loc) / precision
-        return dist.Normal(loc, jax.lax.rsqrt(precision))
+        latent = jnp.sqrt(jnp.maximum(1 / precision - self._noise, 0))
+        return LatentNormal(loc, jax.lax.rsqrt(precision), latent)
 
     def given_a_function(self, rng_key: jax.Array) -> dist.Normal:
-        noise = jnp.diagonal(self.factor.matrix) - jnp.diagonal(self.prior)
         function = self._draw(_cholesky.factorize(self.prior).root, rng_key)
-        return dist.Normal(function, self._by_row(jnp.sqrt(noise)))
+        return dist.Normal(function, jnp.sqrt(self._noise))
 
 
 def marginal(

@@ -10,7 +10,7 @@ from numpyro_bnn.methods.modes import laplace, map_estimate
 from numpyro_bnn.methods.samplers import mclmc, nuts
 from numpyro_bnn.methods.variational import ivon, von
 
-_NUTS_COST, _MCLMC_COST = 1e6, 3e7  # As `Target.cost` counts.
+NUTS_COST, MCLMC_COST = 1e6, 3e7  # As `Target.cost` counts.
 _EXACT_GP_NUTS_COST = 4e7  # Times the square of the hyperparameters, which lengthen trajectories.
 _NUTS_SIZE, _VON_SIZE, _SGHMC_SIZE = 200, 1000, 20_000
 _VALUES_A_ROW = 20
@@ -30,9 +30,9 @@ def choose(target: Target, batch_size: int | None) -> tuple[Method, Target]:
     if inducing and inducing == set(target.layout.names) and (target.params or size <= _VON_SIZE):
         return _for_sparse_gp(target, batch_size)
     if batch_size is None:
-        if 0 < size <= _NUTS_SIZE and target.cost <= _NUTS_COST and not is_network(target):
+        if 0 < size <= _NUTS_SIZE and target.cost <= NUTS_COST and not is_network(target):
             return nuts(), target
-        if size > 0 and target.cost <= _MCLMC_COST:
+        if size > 0 and target.cost <= MCLMC_COST:
             return _mclmc(target), target
         target = target.try_minibatched(_BATCH if rows > 4 * _BATCH else rows)
     if size == 0:
@@ -52,7 +52,7 @@ def _for_sparse_gp(target: Target, batch_size: int | None) -> tuple[Method, Targ
         rows = target.num_observations
         target = target.try_minibatched(min(max(rows // 64, _BATCH), _VON_BATCH))
     # VON takes two gradients for each value, and each averages the likelihood over every output.
-    outputs = sum(math.prod(site.shape[1:]) for site in target.structure.processes("sparse"))
+    outputs = target.structure.num_residuals
     if target.layout.size > min(_VON_SIZE, _VON_WORK / outputs**2):
         return ivon(), target
     if not target.params:
@@ -68,7 +68,7 @@ def _for_exact_gp(target: Target) -> Method:
         if has_latent or is_deep or size > _NUTS_SIZE:
             if is_deep and target.cost <= _DEEP_KERNEL_COST:
                 return mclmc(num_steps=3000, num_chains=4)  # Each step factors a matrix.
-            if not is_deep and target.cost <= _MCLMC_COST:
+            if not is_deep and target.cost <= MCLMC_COST:
                 return _mclmc(target)
         elif target.cost * max(size, 2) ** 2 <= _EXACT_GP_NUTS_COST:
             return nuts()

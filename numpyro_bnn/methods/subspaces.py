@@ -21,6 +21,7 @@ from numpyro_bnn.curvature.mode import Search, default_num_steps
 from numpyro_bnn.curvature.structured import prior_precision
 from numpyro_bnn.linalg import Draws
 from numpyro_bnn.methods import fitting, iterates
+from numpyro_bnn.methods.default import MCLMC_COST, NUTS_COST
 from numpyro_bnn.methods.method import Method
 from numpyro_bnn.methods.minibatch import sghmc
 from numpyro_bnn.methods.samplers import mclmc, nuts
@@ -30,7 +31,6 @@ from numpyro_bnn.posterior.curve import Curve
 
 Directions = Literal["pca", "random", "curve", "curvature"]
 
-_NUTS_COST, _MCLMC_COST = 1e6, 3e7  # Latent values times rows.
 _NUMBERS_KEPT = 2**26
 _SNAPSHOTS = 20
 
@@ -100,9 +100,9 @@ def subspace(
 
 def _default_sampler(target: Target) -> tuple[Method, Target]:
     cost = target.layout.size * target.num_observations
-    if cost <= _NUTS_COST:
+    if cost <= NUTS_COST:
         return nuts(), target
-    if cost <= _MCLMC_COST:
+    if cost <= MCLMC_COST:
         return mclmc(num_steps=2000, num_chains=4), target
     batched = target if target.batching else target.try_minibatched(256)
     return sghmc(num_steps=5000, num_chains=2), batched

@@ -117,11 +117,8 @@ def _base(site: Mapping[str, Any], is_fresh: bool, key: jax.Array) -> Any:
 def _distributions(
     forward: Forward, vector: jax.Array, key: jax.Array, sites: tuple[str, ...]
 ) -> dict[str, Any]:
-    exact: set[str] = set()  # A GP that is integrated out has no weights to be linear in.
-
     def bases(vector: jax.Array) -> dict[str, Any]:
         trace = forward.trace(vector, key)
-        exact.update(name for name in sites if trace[name].get("infer", {}).get("process"))
         return {name: _base(trace[name], name in forward.fresh, key) for name in sites}
 
     if forward.center is None:
@@ -129,11 +126,7 @@ def _distributions(
 
     def outputs(vector: jax.Array) -> Any:
         found = bases(vector)
-        linear = {
-            name: base
-            for name, base in found.items()
-            if _is_linearizable(base) and name not in exact
-        }
+        linear = {name: base for name, base in found.items() if _is_linearizable(base)}
         return {name: _outputs(base) for name, base in linear.items()}, linear
 
     at_center, change, linear = jax.jvp(

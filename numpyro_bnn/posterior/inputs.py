@@ -169,9 +169,6 @@ def local_latents(target: Target) -> list[str]:
     if size is None or not suspects:
         return []
     plates = rows.row_plates(target.structure, size)
-    arrays = tuple(
-        n for n, x in target.call.data.items() if len(x) == size and n in target.call.arrays
-    )
-    batching = rows.Batching(((rows.ARGUMENTS, size, 1),), arrays, plates)
+    batching = rows.Batching(((rows.ARGUMENTS, size, 1),), target.call.of_length(size), plates)
     resized = rows.resized_latents(target.call, target.structure, batching) or []
     return [s.name for s in suspects if s.name in resized or set(s.plates) & set(plates)]
