@@ -1,15 +1,17 @@
 """A model together with its arguments, as a pytree whose leaves are the data."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from numpyro_bnn.core import sources
 from numpyro_bnn.core.compiled import Static, is_numeric
 from numpyro_bnn.core.encoding import EncodedModel
+from numpyro_bnn.core.sources import Rows
 from numpyro_bnn.core.types import Model
 
 _MODEL = "<model>"
@@ -21,7 +23,7 @@ class Call:
     """``model(*args, **kwargs)``, ready to be traced.
 
     Attributes:
-        arrays: The traced data, by the name that the user knows it by.
+        arrays: The traced data, by the name that the user knows it by: arrays, or `Rows`.
         names: The name of every leaf of the model and its arguments.
         fixed: The leaves that are not traced, by name.
         treedef: Puts the leaves together again.
@@ -40,7 +42,7 @@ class Call:
     given: "Call | None" = None
 
     def __call__(self) -> Any:
-        model, args, kwargs = self.unpack()
+        model, args, kwargs = self.with_sources(lambda rows: rows.whole()).unpack()
         return (model.forward if isinstance(model, EncodedModel) else model)(*args, **kwargs)
 
     def _leaves(self) -> dict[str, Any]:
@@ -52,14 +54,32 @@ class Call:
         return self.treedef.unflatten([leaves[name] for name in self.names])
 
     @property
+    def model(self) -> Model:
+        """The model alone."""
+        return self.unpack()[0]
+
+    @property
     def data(self) -> dict[str, Any]:
-        """The arguments that are numeric arrays with at least one axis, traced or not."""
+        """The arguments that are `Rows` or numeric arrays with an axis, traced or not."""
         leaves = self._leaves()
         return {
             name: leaves[name]
             for name in self.names
-            if not name.startswith(_MODEL) and is_numeric(leaves[name]) and np.ndim(leaves[name])
+            if not name.startswith(_MODEL)
+            and (isinstance(x := leaves[name], Rows) or (is_numeric(x) and np.ndim(x)))
         }
+
+    @property
+    def sources(self) -> dict[str, Rows]:
+        """The arguments that are `Rows`."""
+        return {name: x for name, x in self.data.items() if isinstance(x, Rows)}
+
+    def with_sources(self, fn: Callable[[Rows], Any]) -> "Call":
+        """The call with ``fn`` of each `Rows` in its place."""
+        if not any(map(sources.is_rows, self.arrays.values())):
+            return self
+        arrays = {name: fn(x) if isinstance(x, Rows) else x for name, x in self.arrays.items()}
+        return replace(self, arrays=arrays)
 
     def of_length(self, size: int) -> tuple[str, ...]:
         """The names of the traced arguments that have ``size`` rows."""
@@ -97,7 +117,7 @@ class Arguments:
             args, kwargs = model.encode(*args, **kwargs), {}
         positional, self._training = positional_names(model, len(args)), given
         paths, self._treedef = jax.tree.flatten_with_path(
-            (model, tuple(args), kwargs), is_leaf=_is_list_of_values
+            (model, tuple(args), kwargs), is_leaf=_is_one_argument
         )
         self._given = {_leaf_name(path, positional): leaf for path, leaf in paths}
         for name, expected in (columns or {}).items():
@@ -105,7 +125,10 @@ class Arguments:
                 self._given[name] = _match_columns(name, self._given[name], expected)
         self.columns = {n: tuple(x.columns) for n, x in self._given.items() if _is_table(x)}
         self._clean = {name: _to_array(leaf) for name, leaf in self._given.items()}
-        self.traceable = tuple(name for name, leaf in self._clean.items() if is_numeric(leaf))
+        self._sources = tuple(name for name, x in self._clean.items() if isinstance(x, Rows))
+        self.traceable = tuple(
+            name for name, leaf in self._clean.items() if is_numeric(leaf) or name in self._sources
+        )
 
     @property
     def data(self) -> dict[str, Any]:
@@ -114,16 +137,16 @@ class Arguments:
             name: leaf
             for name, leaf in self._clean.items()
             if not name.startswith(_MODEL)
-            and isinstance(leaf, np.ndarray | jax.Array)
+            and isinstance(leaf, np.ndarray | jax.Array | Rows)
             and leaf.ndim
         }
 
     def call(self, traced: Collection[str], *, raw: bool = False) -> Call:
-        """Builds the call that traces the named leaves.
+        """Builds the call that traces the named leaves, and any `Rows`.
 
         The others are passed as arrays if they can be, or as they were given if ``raw``.
         """
-        rest = self._given if raw else self._clean
+        rest, traced = self._given if raw else self._clean, (*traced, *self._sources)
         return Call(
             arrays={name: _to_device(self._clean[name]) for name in traced},
             names=tuple(self._given),
@@ -174,10 +197,10 @@ def _is_table(value: Any) -> bool:
     return hasattr(value, "columns") and hasattr(value, "to_numpy")
 
 
-def _is_list_of_values(value: Any) -> bool:
-    """Whether ``value`` is a list that stands for one array, and not for several arguments."""
+def _is_one_argument(value: Any) -> bool:
+    """Whether ``value`` is `Rows`, or a list that stands for one array and not for several."""
     if not isinstance(value, list) or not value:
-        return False
+        return isinstance(value, Rows)
     first = value[0]
     while isinstance(first, list | tuple) and first:
         first = first[0]
@@ -196,7 +219,11 @@ def _match_columns(name: str, table: Any, expected: tuple[Any, ...]) -> Any:
 
 
 def _to_array(leaf: Any) -> Any:
-    """A NumPy array for tables, series and lists. Anything else is returned as it is."""
+    """An array or `Rows` for whatever stands for one. Anything else is returned as it is."""
+    if sources.is_large_file(leaf):
+        return sources.Stored.of(leaf)
+    if _is_on_several_devices(leaf):
+        return sources.from_devices(leaf)
     if hasattr(leaf, "to_numpy"):
         array = np.asarray(leaf.to_numpy())
     elif isinstance(leaf, list):
@@ -219,9 +246,14 @@ def _to_array(leaf: Any) -> Any:
     return array
 
 
-def _to_device(leaf: Any) -> jax.Array:
+def _is_on_several_devices(leaf: Any) -> bool:
+    is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    return is_concrete and leaf.sharding.num_devices > 1
+
+
+def _to_device(leaf: Any) -> Any:
     # A copy, so that a posterior is not changed by later writes to the user's array.
-    if isinstance(leaf, jax.Array):
+    if isinstance(leaf, jax.Array | Rows):
         return leaf
     array = np.array(leaf)
     is_integer, dtype = array.dtype.kind in "iu", jax.dtypes.canonicalize_dtype(array.dtype)

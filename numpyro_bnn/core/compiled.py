@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from numpyro_bnn.core import backend
+from numpyro_bnn.core import backend, devices
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -63,7 +63,7 @@ class _Programs:
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         @functools.lru_cache(maxsize=_PROGRAMS_KEPT)
-        def program(treedef: Any, statics: tuple[Static | None, ...]) -> Any:
+        def program(treedef: Any, statics: tuple[Static | None, ...], lane: Any) -> Any:
             def call(arrays: list[Any]) -> Any:
                 rest = iter(arrays)
                 leaves = [next(rest) if static is None else static.value for static in statics]
@@ -71,8 +71,12 @@ class _Programs:
                 return fn(*args, **kwargs)
 
             call.__name__ = fn.__name__
-            options = backend.compiler_options()
-            return jax.jit(call), jax.jit(call, compiler_options=options) if options else None
+            settings: dict[str, Any] = {}
+            if options := backend.compiler_options():
+                settings["compiler_options"] = options
+            if lane is not None:
+                settings["out_shardings"] = devices.along(lane)
+            return jax.jit(call), jax.jit(call, **settings) if settings else None
 
         self._program = program
 
@@ -80,19 +84,23 @@ class _Programs:
         """The jitted function for these arguments, and the one list that it takes."""
         leaves, treedef = jax.tree.flatten((args, kwargs))
         statics = tuple(None if is_numeric(leaf) else Static(leaf) for leaf in leaves)
-        plain, outermost = self._program(treedef, statics)
+        plain, outermost = self._program(treedef, statics, devices.lane_of(leaves))
         program = plain if outermost is None or _is_traced() else outermost
         return program, [leaf for leaf in leaves if is_numeric(leaf)]
 
 
 def compiled(fn: Callable[P, R]) -> Callable[P, R]:
-    """Compiles ``fn``, tracing arrays and floats and holding every other leaf static."""
+    """Compiles ``fn``, tracing arrays and floats and holding every other leaf static.
+
+    If its data is divided among devices, each process gets the whole result as ordinary arrays.
+    """
     programs = _Programs(fn)
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         program, arrays = programs.find(args, kwargs)
-        return program(arrays)
+        is_spread = devices.lane_of(arrays) is not None and not _is_traced()
+        return devices.local(program(arrays)) if is_spread else program(arrays)
 
     return wrapper
 

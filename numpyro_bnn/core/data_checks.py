@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_bnn.core import jaxprs
+from numpyro_bnn.core import jaxprs, sources
 from numpyro_bnn.core.sites import Inspection
 
 
@@ -15,22 +15,30 @@ def first_row(bad: np.ndarray) -> int:
     return int(np.argwhere(np.atleast_1d(bad))[0][0])
 
 
-def non_finite_error(name: str, array: np.ndarray, row: int | None = None) -> ValueError:
+def first_non_finite(array: Any) -> int | None:
+    """The first row of an array or `Rows` with a NaN or infinite entry."""
+    for start, part in sources.parts(array):
+        if not np.isfinite(part).all():
+            return start + first_row(~np.isfinite(part))
+    return None
+
+
+def non_finite_error(name: str, array: Any, row: int | None = None) -> ValueError:
     """The error for an argument with NaN or infinite entries."""
-    row = first_row(~np.isfinite(array)) if row is None else row
+    row = first_non_finite(array) if row is None else row
     return ValueError(
         f"`{name}` is NaN or infinite in row {row}. Drop or fill such rows. Missing targets can "
         "be masked with `numpyro.handlers.mask`."
     )
 
 
-def concrete_data(inspection: Inspection) -> dict[str, np.ndarray]:
-    """The array arguments as NumPy has them, less any that the caller is tracing."""
+def _concrete_data(inspection: Inspection) -> dict[str, Any]:
+    """The array arguments, less any that the caller is tracing or that are absent."""
     data = inspection.call.data
-    return {name: np.asarray(x) for name, x in data.items() if not isinstance(x, jax.core.Tracer)}
+    return {n: x for n, x in data.items() if not isinstance(x, jax.core.Tracer | sources.Absent)}
 
 
-def check_data(inspection: Inspection, ignored: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
+def check_data(inspection: Inspection, ignored: tuple[str, ...] = ()) -> dict[str, Any]:
     """Refuses bad labels, rows that a plate would overrun, and NaNs that the model must meet.
 
     Args:
@@ -41,18 +49,18 @@ def check_data(inspection: Inspection, ignored: tuple[str, ...] = ()) -> dict[st
         The arguments with non-finite entries that the model might pass over, as one with masks
         or imputation does. Only running it can tell.
     """
-    data = {name: x for name, x in concrete_data(inspection).items() if name not in ignored}
+    data = {name: x for name, x in _concrete_data(inspection).items() if name not in ignored}
     sites = inspection.structure.sites
     _check_lengths(inspection, data)
     expects_gaps = any(s.masked for s in sites) or any(x.dtype == bool for x in data.values())
     observed = {site.source: site for site in sites if site.source and not site.masked}
     doubtful = {}
     for name, array in data.items():
-        if not np.isfinite(array).all():
+        if (row := first_non_finite(array)) is not None:
             variable = inspection.variables.get(name)
             certain = jaxprs.only_does_arithmetic(inspection.jaxpr, variable) and not expects_gaps
             if certain or name in observed:
-                raise non_finite_error(name, array)
+                raise non_finite_error(name, array, row)
             doubtful[name] = array
         elif name in observed and observed[name].integers:
             check_integers(f"`{name}`", array, observed[name].name, observed[name].integers)
@@ -75,16 +83,17 @@ def warn_of_rounding(data: dict[str, Any]) -> None:
                 )
 
 
-def check_integers(what: str, array: np.ndarray, site: str, limits: Any) -> None:
+def check_integers(what: str, array: Any, site: str, limits: Any) -> None:
     """Requires whole numbers within ``limits``."""
     low, high = limits
-    bad = (array < low) | (array > high) | (array % 1 != 0)
-    if bad.any():
-        allowed = f"from {low} to {high}" if np.isfinite(high) else f"of at least {low}"
-        raise ValueError(
-            f"{what} is {array[bad].flat[0]} in row {first_row(bad)}, but site {site!r} takes "
-            f"whole numbers {allowed}. Correct or recode it; classes count from 0."
-        )
+    for start, part in sources.parts(array if np.ndim(array) else np.atleast_1d(array)):
+        bad = (part < low) | (part > high) | (part % 1 != 0)
+        if bad.any():
+            allowed = f"from {low} to {high}" if np.isfinite(high) else f"of at least {low}"
+            raise ValueError(
+                f"{what} is {part[bad].flat[0]} in row {start + first_row(bad)}, but site {site!r} "
+                f"takes whole numbers {allowed}. Correct or recode it; classes count from 0."
+            )
 
 
 def _check_lengths(inspection: Inspection, data: dict[str, np.ndarray]) -> None:

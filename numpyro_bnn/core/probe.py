@@ -42,7 +42,7 @@ def _log_probs(
 
 @compiled
 def _has_finite_gradient(target: "Target", position: Position) -> jax.Array:
-    gradient = jax.grad(target.energy)(target.params | position)
+    gradient = target.over_rows(lambda batch, _: jax.grad(target.energy)(position, batch))
     return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient)]))
 
 
@@ -66,7 +66,6 @@ def settle_start(target: "Target", doubtful: dict[str, np.ndarray]) -> "Target":
         doubtful: Arguments that have non-finite entries, by name.
     """
     rng_key, rng = jax.random.key(0), np.random.default_rng(0)
-    parts = list(target.batching.sweep(_MAX_ROWS)) if target.batching else [(0, None)]
     errors = []
     for attempt in range(len(_DISPERSIONS) + _SHIFTS_TRIED):
         radius = max(attempt - len(_DISPERSIONS) + 1, 0) / 4
@@ -76,7 +75,7 @@ def settle_start(target: "Target", doubtful: dict[str, np.ndarray]) -> "Target":
             shifts={name: np.float32(rng.uniform(-radius, radius)) for name in target.shifts},
         )
         position = target.init(rng_key)
-        for start, batch in parts:
+        for start, batch in target.batching.sweep(_MAX_ROWS) if target.batching else [(0, None)]:
             results = jax.device_get(_log_probs(target, position, batch, rng_key))
             if error := _failure(target, results, start, doubtful):
                 errors.append(error)
@@ -87,7 +86,7 @@ def settle_start(target: "Target", doubtful: dict[str, np.ndarray]) -> "Target":
         has_processes = target.structure.processes() and not doubtful
         fatal = fatal_error(target.call, target.params | position) if has_processes else None
         raise fatal or errors[0]
-    if doubtful and not _has_finite_gradient(target, position):
+    if doubtful and not _has_finite_gradient(target, target.params | position):
         raise non_finite_error(*next(iter(doubtful.items())))
     again = jax.device_get(_log_probs(target, position, batch, jax.random.key(1)))
     for name, (log_prob, _) in results.items():
@@ -118,7 +117,7 @@ def _failure(
             continue
         row = start + first_row(outside if outside.any() else ~np.isfinite(log_prob))
         for name, array in doubtful.items():
-            if row < len(array) and not np.isfinite(array[row]).all():
+            if row < len(array) and not np.isfinite(np.asarray(array[row : row + 1])).all():
                 return non_finite_error(name, array, row)
         if doubtful:
             return non_finite_error(*next(iter(doubtful.items())))

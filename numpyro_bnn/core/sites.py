@@ -168,10 +168,16 @@ def inspect_call(
             for m in trace.values()
         ]
 
-    closed = jax.make_jaxpr(program)(call, jax.eval_shape(jax.random.key, 0))
+    closed = jax.make_jaxpr(program)(_shapes_only(call), jax.eval_shape(jax.random.key, 0))
     variables = dict(zip(sorted(call.arrays), closed.jaxpr.invars, strict=False))
     call = replace(call, fingerprint=jaxprs.fingerprint(closed))
     return Inspection(call, found[0], closed.jaxpr, variables)
+
+
+def _shapes_only(call: Call) -> Call:
+    """How data is held changes neither a model's structure nor its fingerprint."""
+    call = call.with_sources(lambda rows: jax.ShapeDtypeStruct(rows.shape, rows.dtype))
+    return call if call.given is None else replace(call, given=_shapes_only(call.given))
 
 
 def inspect_arguments(

@@ -29,6 +29,7 @@ from numpyro_bnn.core.sites import (
     inspect_arguments,
     inspect_call,
 )
+from numpyro_bnn.core.sources import Stored
 from numpyro_bnn.core.start import network_scale, prior_scale, starting_value
 from numpyro_bnn.core.tempering import check_tempering, likelihood_sites, refuse_heated_processes
 from numpyro_bnn.core.tracing import Message, bijector, constraining, run
@@ -152,7 +153,10 @@ class Target:
                 columns=tuple(arguments.columns.items()),
             )
             target = target if full_batch else target.minibatched(batch_size, "local" in admits)
-            target = settle_start(target.with_initial_params(jax.random.key(0)), doubtful)
+            target = target.with_initial_params(jax.random.key(0))
+            is_streamed = target.batching is None and target.call.sources
+            probed = target.try_minibatched(1) if is_streamed else target
+            target = replace(settle_start(probed, doubtful), batching=target.batching)
         library = jnp if isinstance(temperature, jax.core.Tracer) else np
         return replace(target, temperature=library.asarray(temperature, jnp.result_type(float)))
 
@@ -210,16 +214,41 @@ class Target:
     def minibatched(self, batch_size: int | None, admits_local: bool = False) -> "Target":
         """The target with minibatches of ``batch_size``, or of its model's own plates."""
         if any(plate.subsamples for plate in self.structure.plates):
-            return replace(
-                self,
-                batching=rows.plate_batching(self.call, self.structure, batch_size, admits_local),
-            )
+            batching = rows.plate_batching(self.call, self.structure, batch_size, admits_local)
+            target = replace(self, batching=batching)
+            return target.by_arguments() if self.call.sources else target
         if batch_size is None:
             return replace(self, batching=None)
         batching = rows.argument_batching(
             self.call, self.structure, int(batch_size), lambda: _trial_position(self), admits_local
         )
         return replace(self, batching=batching)
+
+    def by_arguments(self) -> "Target":
+        """The same batches as rows of the arguments, if a model's own plate allows that.
+
+        Only such batches can be read from disk, or divided among devices.
+        """
+        own = self.batching
+        if own is None or own.arrays or own.local or len(own.groups) > 1:
+            return self
+        with contextlib.suppress(ModelError):
+            found = rows.argument_batching(
+                self.call, self.structure, own.groups[0][2], lambda: _trial_position(self), False
+            )
+            if found and found.groups[0][1] == own.groups[0][1]:
+                return replace(self, batching=found)
+        return self
+
+    def resident(self) -> "Target":
+        """The target with all data in memory that is not read by batches."""
+        batched = self.batching.arrays if self.batching else ()
+        loaded = {
+            name: jax.device_put(np.asarray(x))
+            for name, x in self.call.sources.items()
+            if isinstance(x, Stored) and name not in batched
+        }
+        return replace(self, call=replace(self.call, arrays=self.call.arrays | loaded))
 
     def try_minibatched(self, batch_size: int) -> "Target":
         """As `minibatched`, but with all the data in each batch if the model allows no less."""
@@ -251,7 +280,7 @@ class Target:
 
     def with_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> "Target":
         """The target on other values of its arguments, unchecked: for those that are traced."""
-        arguments = Arguments(self.call.unpack()[0], args, kwargs, dict(self.columns))
+        arguments = Arguments(self.call.model, args, kwargs, dict(self.columns))
         if not set(self.call.arrays) <= set(arguments.traceable):
             raise ValueError("Pass the model the same kinds of argument as when inference began.")
         call = arguments.call(tuple(self.call.arrays), raw=self.call.raw)

@@ -1,0 +1,114 @@
+"""Moving arrays to and from a *lane*: the part of a user's mesh on which one program runs."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+ROWS = "rows"
+INDEPENDENT = ("chains", "members", "temperatures")
+
+
+def grid(mesh: Any) -> tuple[str | None, np.ndarray]:
+    """Checks a user's mesh. Returns its other axis, and its devices by that axis and by rows."""
+    if not isinstance(mesh, Mesh):
+        raise ValueError(
+            f"`mesh` must be a `jax.sharding.Mesh`, as from `jax.make_mesh((2,), ('chains',))`; "
+            f"got {mesh!r}."
+        )
+    others = [name for name in mesh.axis_names if name != ROWS]
+    if len(others) > 1 or not set(others) <= set(INDEPENDENT):
+        raise ValueError(
+            f"`mesh` has the axes {list(mesh.axis_names)}. Name each after what it divides: "
+            f"{ROWS!r}, one of {list(INDEPENDENT)}, or both."
+        )
+    devices = mesh.devices.T if mesh.axis_names[0] == ROWS else mesh.devices
+    devices = devices.reshape(-1, mesh.shape.get(ROWS, 1))
+    layouts = {tuple(device.process_index for device in lane) for lane in devices}
+    owners = [owner for layout in layouts for owner in set(layout)]
+    if len(owners) > len(set(owners)):
+        raise ValueError(
+            f"Some lines of `mesh` along {ROWS!r} have a process in common, but at other places. "
+            "Give each process a rectangle of the mesh."
+        )
+    if jax.process_index() not in owners:
+        raise ValueError(f"`mesh` has no device of process {jax.process_index()}.")
+    return (others[0] if others else None), devices
+
+
+def lanes(devices: np.ndarray) -> list[Mesh]:
+    """Each line of a `grid` as a mesh of its own."""
+    return [Mesh(line, (ROWS,)) for line in devices]
+
+
+def home(devices: np.ndarray) -> Mesh:
+    """The first of the `lanes` that this process is in."""
+    return next(lane for lane in lanes(devices) if lane.local_devices)
+
+
+def lane_of(leaves: list[Any]) -> Mesh | None:
+    """The lane that any of these arrays is on."""
+    for leaf in leaves:
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+            mesh = getattr(leaf.sharding, "mesh", None)
+            if isinstance(mesh, Mesh) and ROWS in mesh.axis_names:
+                return mesh
+    return None
+
+
+def along(lane: Mesh, *axes: Any) -> NamedSharding:
+    """Divides an array's first axes along the named ones. With none, each device has a copy."""
+    return NamedSharding(lane, PartitionSpec(*axes))
+
+
+def is_key(x: Any) -> bool:
+    """Whether ``x`` is an array of typed keys, which NumPy cannot hold."""
+    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def to_host(x: Any) -> np.ndarray:
+    """An array, or the words of keys."""
+    return np.asarray(jax.random.key_data(x) if is_key(x) else x)
+
+
+def like(values: Any, example: Any) -> Any:
+    """Undoes `to_host`."""
+    if is_key(example):
+        return jax.random.wrap_key_data(values, impl=jax.random.key_impl(example))
+    return values
+
+
+def copied(x: Any, lane: Mesh) -> jax.Array:
+    """An array with a copy on each device of a lane."""
+    values = to_host(x)
+    values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype), copy=False)
+    return like(jax.make_array_from_callback(values.shape, along(lane), values.__getitem__), x)
+
+
+def local(tree: Any) -> Any:
+    """Undoes `copied`. The arrays are then tied to no device, and need no other process."""
+    return jax.tree.map(lambda x: like(jax.device_put(to_host(x)), x), tree)
+
+
+def _same(x: jax.Array) -> jax.Array:
+    return x
+
+
+def gather(lane: Mesh, value: Any) -> dict[int, np.ndarray]:
+    """Each process's ``value``, all of one shape and type. Every process of the lane must call."""
+    value = np.asarray(value)
+    if not lane.is_multi_process:
+        return {jax.process_index(): value}
+    raw = np.frombuffer(value.tobytes(), np.uint8)[None]  # JAX may have no 64-bit types.
+    each = jax.make_array_from_callback(
+        (lane.size, raw.size), along(lane, lane.axis_names), lambda _: raw
+    )
+    found = np.asarray(jax.jit(_same, out_shardings=along(lane))(each))
+    places = {device.process_index: i for i, device in enumerate(lane.devices.flat)}
+    return {p: found[places[p]].view(value.dtype).reshape(value.shape) for p in sorted(places)}
+
+
+def least(lane: Mesh | None, value: Any) -> Any:
+    """The least ``value`` among a lane's processes, which must all take the same steps."""
+    return value if lane is None else np.min(list(gather(lane, value).values()), axis=0)
