@@ -11,9 +11,9 @@ from scipy.special import rel_entr
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.noise import subkey
 from numpyro_bnn.core.options import as_key, check_count, check_fraction
+from numpyro_bnn.core.rescaled import Rescaled, original
 from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.target import Target
-from numpyro_bnn.diagnostics.rescaled import Rescaled, original
 from numpyro_bnn.linalg import Gaussian
 from numpyro_bnn.posterior import Posterior
 from numpyro_bnn.posterior.posterior import check_posterior, gaussian_of, refreshed

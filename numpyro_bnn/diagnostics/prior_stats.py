@@ -12,8 +12,8 @@ import numpyro.distributions as dist
 from scipy.special import entr, logsumexp, ndtr, softmax
 
 from numpyro_bnn.core.families import BERNOULLI
+from numpyro_bnn.core.rescaled import original
 from numpyro_bnn.diagnostics.prior_draws import BoundPrior
-from numpyro_bnn.diagnostics.rescaled import original
 from numpyro_bnn.models._base import NumberModel
 from numpyro_bnn.posterior import Prediction
 

@@ -11,12 +11,12 @@ from numpyro_bnn.core.encoding import EncodedModel
 from numpyro_bnn.core.families import unwrap
 from numpyro_bnn.core.jaxprs import depends_on
 from numpyro_bnn.core.options import check_positive
+from numpyro_bnn.core.rescaled import Rescaled, RescaledEncoded, widened
 from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.tempering import as_names
 from numpyro_bnn.core.tracing import Message, Trace, run
 from numpyro_bnn.core.types import Model
 from numpyro_bnn.diagnostics.prior_draws import BoundPrior, bind_prior
-from numpyro_bnn.diagnostics.rescaled import Rescaled, RescaledEncoded, widened
 
 
 def scale_prior(

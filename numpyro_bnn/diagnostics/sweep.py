@@ -11,13 +11,13 @@ import numpy as np
 from scipy.optimize import brentq
 
 from numpyro_bnn.core.options import as_key, check_count, check_positive
+from numpyro_bnn.core.rescaled import Rescaled
 from numpyro_bnn.core.types import Model
 from numpyro_bnn.diagnostics import prior_stats
 from numpyro_bnn.diagnostics.correlation import correlate
 from numpyro_bnn.diagnostics.prior import MIN_SAMPLES, judge
 from numpyro_bnn.diagnostics.prior_draws import BoundPrior, bind_prior
 from numpyro_bnn.diagnostics.report import Report
-from numpyro_bnn.diagnostics.rescaled import Rescaled
 from numpyro_bnn.diagnostics.scaling import sites_to_scale
 from numpyro_bnn.posterior import Prediction
 
