@@ -1,6 +1,7 @@
 """Bayesian deep learning for NumPyro."""
 
 from numpyro_bnn import (
+    data,
     diagnostics,
     gp,
     handlers,
@@ -27,6 +28,7 @@ __all__ = [
     "Posterior",
     "Prediction",
     "Target",
+    "data",
     "diagnose",
     "diagnostics",
     "fit",

@@ -11,6 +11,7 @@ import numpy as np
 from numpyro_bnn.core import sources
 from numpyro_bnn.core.compiled import Static, is_numeric
 from numpyro_bnn.core.encoding import EncodedModel
+from numpyro_bnn.core.sharded import from_devices
 from numpyro_bnn.core.sources import Rows
 from numpyro_bnn.core.types import Model
 
@@ -223,7 +224,7 @@ def _to_array(leaf: Any) -> Any:
     if sources.is_large_file(leaf):
         return sources.Stored.of(leaf)
     if _is_on_several_devices(leaf):
-        return sources.from_devices(leaf)
+        return from_devices(leaf)
     if hasattr(leaf, "to_numpy"):
         array = np.asarray(leaf.to_numpy())
     elif isinstance(leaf, list):

@@ -19,10 +19,10 @@ from numpyro_bnn.core.target import Target
 
 def on_arguments(target: Target, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> Target:
     """The target of the same model and latent sites on other data, which is checked."""
-    arguments = Arguments(target.call.unpack()[0], args, kwargs, dict(target.columns))
+    arguments = Arguments(target.call.model, args, kwargs, dict(target.columns))
     inspection = inspect_arguments(arguments)
     other = _on(target, inspection)
-    settle_start(other, check_data(inspection))
+    settle_start(other.try_minibatched(1) if other.call.sources else other, check_data(inspection))
     return other
 
 

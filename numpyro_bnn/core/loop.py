@@ -1,6 +1,5 @@
 """The one compiled loop that every iterative method runs in."""
 
-import operator
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from numpyro_bnn.core import backend
+from numpyro_bnn.core import backend, devices, setting
+from numpyro_bnn.core.checkpoint import Checkpoint, handed_over
 from numpyro_bnn.core.compiled import prepared
+from numpyro_bnn.core.interrupts import Interrupted, concluding
+from numpyro_bnn.core.placing import placed
 
 State = TypeVar("State")
 
@@ -23,6 +25,7 @@ _BUFFER_ROWS = 4096
 
 def progress(total: int, description: str, enabled: bool) -> Any:
     """A progress bar for `iterate` to advance."""
+    enabled = enabled and jax.process_index() == 0
     return tqdm(total=total, desc=description, disable=not enabled, unit="step", unit_scale=True)
 
 
@@ -60,7 +63,8 @@ def iterate(
     """Runs ``state, record = step(context, state)`` ``count`` times.
 
     The steps run in compiled chunks of about a quarter of a second, so that a progress bar and
-    Ctrl-C cost nothing. The chunks' lengths change neither the result nor the compiled code.
+    Ctrl-C cost nothing. The chunks' lengths change neither the result nor the compiled code. The
+    `setting` says on which devices they run, and where they are saved.
 
     Args:
         step: A module-level function.
@@ -72,9 +76,14 @@ def iterate(
 
     Returns:
         The last state, and the records stacked in NumPy arrays.
+
+    Raises:
+        Interrupted: With the same, for the steps that were taken.
     """
-    states, records = iterate_each(step, context, [state], count, bar, steps_each=steps_each)
-    return states[0], jax.tree.map(lambda x: x[0], records)
+    return concluding(
+        lambda: iterate_each(step, context, [state], count, bar, steps_each=steps_each),
+        lambda found: (found[0][0], jax.tree.map(lambda x: x[0], found[1])),
+    )
 
 
 def iterate_each(
@@ -91,8 +100,29 @@ def iterate_each(
 
     The records are by state and step, without those of the first ``skip`` steps.
     """
-    done, length, records = 0, 1, None
-    with ThreadPoolExecutor(backend.runs_at_once()) as pool:
+    now, states = setting.current(), jax.tree.map(_strong, list(states))
+    lane = now.lane or devices.lane_of(jax.tree.leaves(context))
+    is_shared = lane is not None and lane.is_multi_process
+    checkpoint, done, records = None, 0, None
+    if folder := now.next_path("loop"):
+        checkpoint = Checkpoint(folder, lane, step, context, states, (skip, count))
+        states, done, records = checkpoint.restore()
+    if lane is not None:
+        context, states = placed((context, states), lane)
+
+    def advance_bar(length: int) -> None:
+        if bar is not None:
+            bar.update(length * steps_each * len(states))
+
+    def result() -> Any:
+        kept = jax.tree.map(lambda x: handed_over(x[:, : done - skip]), records)
+        return states if lane is None else devices.local(states), kept
+
+    # Programs that span the same devices could wait for each other for ever.
+    pool = ThreadPoolExecutor(backend.runs_at_once() if lane is None or lane.size == 1 else 1)
+    advance_bar(done)
+    try:
+        length = 1
         while done < count:
             length = min(length, (skip if done < skip else count) - done)
             jobs = [
@@ -100,21 +130,37 @@ def iterate_each(
                 for state in states
             ]
             started = time.perf_counter()
-            states, buffers = zip(*pool.map(operator.call, jobs), strict=True)
-            buffers = jax.device_get(buffers)
+            running = [pool.submit(_timed, job) for job in jobs]
+            if now.turn is not None:
+                now.turn()
+            moved, buffers, ends = zip(*(future.result() for future in running), strict=True)
             length = min(length, len(jax.tree.leaves(buffers)[0]))
             if done >= skip:
-                if records is None:
-                    shape = len(states), count - skip
-                    records = jax.tree.map(
-                        lambda x, shape=shape: np.empty(shape + x.shape[1:], x.dtype), buffers[0]
-                    )
+                records = _empty(buffers, count - skip) if records is None else records
                 for rows, *new in zip(*map(jax.tree.leaves, (records, *buffers)), strict=True):
                     rows[:, done - skip : done - skip + length] = [x[:length] for x in new]
-            done += length
-            if bar is not None:
-                bar.update(length * steps_each * len(states))
-            rate = length / (time.perf_counter() - started)
+            states, done = moved, done + length
+            advance_bar(length)
             seconds = min(_SECONDS_PER_CHUNK * len(states), 1.0)
-            length = int(np.clip(rate * seconds, 1, 8 * length))
-    return states, records
+            length = int(np.clip(length / (max(ends) - started) * seconds, 1, 8 * length))
+            can_wait = checkpoint is None or not (checkpoint.is_due or done == count)
+            length, can_wait = map(int, devices.least(lane, (length, can_wait)))
+            if checkpoint is not None and not can_wait:
+                checkpoint.save(states, done)
+    except KeyboardInterrupt:
+        if checkpoint is not None and done and not is_shared:  # Others stop at other steps.
+            checkpoint.save(states, done)
+        raise Interrupted(result() if done > skip else None, done / count) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return result()
+
+
+def _timed(job: Callable[[], Any]) -> tuple[Any, Any, float]:
+    state, buffer = job()
+    return state, jax.device_get(buffer), time.perf_counter() + 1e-6
+
+
+def _empty(buffers: Sequence[Any], count: int) -> Any:
+    shape = len(buffers), count
+    return jax.tree.map(lambda x: np.empty(shape + x.shape[1:], x.dtype), buffers[0])

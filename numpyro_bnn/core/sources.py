@@ -112,6 +112,17 @@ def _check_size(shape: tuple[int, ...], dtype: Any) -> None:
     )
 
 
+def narrowed(rows: np.ndarray, dtype: Any) -> np.ndarray:
+    """Rows in the type that JAX gives them, unless whole numbers would wrap around."""
+    cast = rows.astype(dtype, copy=False)
+    if rows.dtype.kind in "iu" and cast is not rows and np.any(cast != rows):
+        raise ValueError(
+            f"An argument has whole numbers that {dtype} cannot hold, such as "
+            f"{rows[cast != rows].flat[0]}. Make them floats, or call `numpyro.enable_x64()`."
+        )
+    return cast
+
+
 def rows_in_part(array: Any) -> int:
     """How many rows are handled at a time on the host."""
     return max(PART_BYTES // max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1), 1)
@@ -161,14 +172,7 @@ class Stored(Rows):
         return cls(leaves[0], *static, _arrays.get(int(leaves[0])) if is_known else None)  # type: ignore[call-arg]
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        found = np.asarray(_arrays[int(self.leaf)][rows])
-        cast = found.astype(self.dtype, copy=False)
-        if found.dtype.kind in "iu" and cast is not found and np.any(cast != found):
-            raise ValueError(
-                f"An argument of shape {self.shape} has whole numbers that {self.dtype} cannot "
-                "hold. Store them as floats, or call `numpyro.enable_x64()`."
-            )
-        return cast
+        return narrowed(np.asarray(_arrays[int(self.leaf)][rows]), self.dtype)
 
     def _gather(self, rows: Any) -> jax.Array:
         # In words of 32 bits, since the thread that calls back may lack the 64-bit types.
@@ -181,6 +185,8 @@ class Stored(Rows):
             rows.astype(jnp.int32),
             vmap_method="expand_dims",
         )
+        if self.lane is not None:  # One device calls back, and XLA cannot divide from there.
+            found = jax.lax.with_sharding_constraint(found, devices.along(self.lane))
         return jax.lax.bitcast_convert_type(found, self.dtype) if is_wide else found
 
 
@@ -188,58 +194,6 @@ def _call_back(dtype: np.dtype, number: Any, rows: Any) -> np.ndarray:
     array = _arrays[int(np.asarray(number).flat[0])]
     found = np.ascontiguousarray(array[np.asarray(rows)], dtype)
     return found[..., None].view(np.uint32) if dtype.itemsize == 8 else found
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class Sharded(Rows):
-    """An array of which each device of a lane holds as many rows. The last are padding."""
-
-    @classmethod
-    def of(cls, shape: tuple[int, ...], dtype: Any, lane: Mesh, read: Any) -> "Sharded":
-        """Builds one from ``read(start, stop)``, which is asked for this process's rows alone."""
-        count, dtype = lane.shape[devices.ROWS], jax.dtypes.canonicalize_dtype(dtype)
-        each = -(-shape[0] // count)
-
-        def block(index: tuple[slice, ...]) -> np.ndarray:
-            start = min(index[0].start or 0, shape[0])
-            rows = np.zeros((each, *shape[1:]), dtype)
-            rows[: shape[0] - start] = read(start, min(start + each, shape[0]))
-            return rows
-
-        sharding = devices.along(lane, devices.ROWS)
-        array = jax.make_array_from_callback((count * each, *shape[1:]), sharding, block)
-        return cls(array, tuple(shape), dtype, lane)
-
-    def read(self, rows: np.ndarray) -> np.ndarray:
-        assert self.lane is not None
-        return np.asarray(jax.jit(_take, out_shardings=devices.along(self.lane))(self.leaf, rows))
-
-    def _gather(self, rows: Any) -> jax.Array:
-        return self.leaf[rows]
-
-    def whole(self) -> jax.Array:
-        return self._divided(self.leaf[: len(self)])
-
-    def on(self, lane: Mesh) -> "Rows":
-        if lane == self.lane:
-            return self
-        held = {shard.index[0].start or 0: shard.data for shard in self.leaf.addressable_shards}
-        sharding = devices.along(lane, devices.ROWS)
-        wanted = sharding.addressable_devices_indices_map(self.leaf.shape).values()
-        is_alike = (
-            self.lane is not None and self.lane.shape[devices.ROWS] == lane.shape[devices.ROWS]
-        )
-        if not is_alike or any((index[0].start or 0) not in held for index in wanted):
-            raise ValueError("The data is divided in another way than `mesh` is. Use one mesh.")
-        array = jax.make_array_from_callback(
-            self.leaf.shape, sharding, lambda index: held[index[0].start or 0]
-        )
-        return replace(self, leaf=array, lane=lane)
-
-
-def _take(array: jax.Array, rows: jax.Array) -> jax.Array:
-    return array[rows]
 
 
 @jax.tree_util.register_pytree_node_class
@@ -291,22 +245,6 @@ def is_large_file(array: Any) -> bool:
     while isinstance(base, np.ndarray):
         base = base.base
     return isinstance(base, mmap.mmap) and array.nbytes > LOADED_BYTES and array.ndim > 0
-
-
-def from_devices(array: jax.Array) -> Any:
-    """A user's array that is on several devices: `Sharded` if it is divided by rows alone."""
-    blocks = array.sharding.devices_indices_map(array.shape)
-    height, *rest = array.sharding.shard_shape(array.shape) or (None,)
-    if array.is_fully_replicated or tuple(rest) != array.shape[1:]:
-        if not array.is_fully_addressable and not array.is_fully_replicated:
-            raise ValueError("An array that several processes hold must be divided by rows alone.")
-        return devices.local(array)
-    by_start = sorted(blocks, key=lambda device: blocks[device][0].start)
-    lane = devices.home(np.array(by_start).reshape(len(array) // height, -1).T)
-    held = [shard.data for shard in array.addressable_shards if shard.device in lane.local_devices]
-    sharding = devices.along(lane, devices.ROWS)
-    leaf = jax.make_array_from_single_device_arrays(array.shape, sharding, held)
-    return Sharded(leaf, array.shape, array.dtype, lane)
 
 
 def digest(tree: Any) -> str:

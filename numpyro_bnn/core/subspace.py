@@ -58,7 +58,7 @@ def restrict(
     """The target of z, whose prior is the model's own or else N(0, ``prior_scale``^2)."""
     _, args, kwargs = target.call.unpack()
     dtype = jnp.result_type(float)
-    return Target.from_model(
+    restricted = Target.from_model(
         _Restricted(target.with_all_rows(), center.astype(dtype), basis.astype(dtype), prior_scale),
         *args,
         model_kwargs=kwargs,
@@ -68,3 +68,4 @@ def restrict(
         batch_size=target.batching.groups[0][2] if target.batching else None,
         full_batch=full_batch or not target.batching,
     )
+    return restricted.for_fitting()

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn import handlers
-from numpyro_bnn.core import quadrature, rows
+from numpyro_bnn.core import quadrature, rows, setting
 from numpyro_bnn.core.call import Arguments, Call
 from numpyro_bnn.core.compiled import compiled, eagerly
 from numpyro_bnn.core.data_checks import check_data, warn_of_rounding
@@ -240,15 +240,17 @@ class Target:
                 return replace(self, batching=found)
         return self
 
-    def resident(self) -> "Target":
-        """The target with all data in memory that is not read by batches."""
-        batched = self.batching.arrays if self.batching else ()
+    def for_fitting(self) -> "Target":
+        """The target with batches that a mesh can divide, and in memory what no batch reads."""
+        lane = setting.current().lane
+        target = self.by_arguments() if lane is not None and lane.size > 1 else self
+        batched = target.batching.arrays if target.batching else ()
         loaded = {
             name: jax.device_put(np.asarray(x))
             for name, x in self.call.sources.items()
             if isinstance(x, Stored) and name not in batched
         }
-        return replace(self, call=replace(self.call, arrays=self.call.arrays | loaded))
+        return replace(target, call=replace(self.call, arrays=self.call.arrays | loaded))
 
     def try_minibatched(self, batch_size: int) -> "Target":
         """As `minibatched`, but with all the data in each batch if the model allows no less."""

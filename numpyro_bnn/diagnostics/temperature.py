@@ -1,6 +1,7 @@
 """`learn_temperature`."""
 
 import numbers
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,12 +9,15 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from scipy.special import logsumexp
 
-from numpyro_bnn.core import holdout
+from numpyro_bnn.core import holdout, setting
 from numpyro_bnn.core.loop import progress
 from numpyro_bnn.core.options import as_key, check_count, check_fraction, check_positive
+from numpyro_bnn.core.placing import require_agreement
 from numpyro_bnn.core.sites import ModelError
+from numpyro_bnn.core.spread import spread
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Model, Temper
 from numpyro_bnn.diagnostics.loo import leave_one_out
@@ -85,6 +89,8 @@ def learn_temperature(
     num_samples: int | None = None,
     progress_bar: bool = True,
     likelihood: str | Iterable[str] | None = None,
+    mesh: Mesh | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> TemperatureSweep:
     """Fits a model at several temperatures, with one compile, and keeps the one that predicts best.
 
@@ -102,60 +108,80 @@ def learn_temperature(
             ``model_kwargs``.
         num_samples: The posterior draws behind each score; by default as for `Posterior.predict`.
 
-    The other arguments are those of `fit`.
+    The other arguments are those of `fit`. An axis "temperatures" of ``mesh`` divides the fits.
     """
     fit_key, split_key, score_key = jax.random.split(as_key(rng_key), 3)
     check_count("num_samples", num_samples, optional=True)
     grid = _checked_grid(temperatures)
     # Any T but 1 brings out the refusal of a model that has nothing to temper.
     options = {"temperature": 2.0, "temper": temper, "likelihood": likelihood}
-    method, whole = prepare(model, args, model_kwargs, method, batch_size, **options)
-    if not whole.likelihood:
-        raise ModelError("The model has no likelihood site to score. Name one in `likelihood`.")
-    kwargs = model_kwargs if validation_kwargs is None else validation_kwargs
-    training, held_out = _parts(whole, validation, kwargs, split_key)
-    trials: dict[float, _Trial] = {}
-    kept: dict[float, Posterior] = {}
+    with setting.chosen(mesh, checkpoint):
+        method, whole = prepare(model, args, model_kwargs, method, batch_size, **options)
+        if not whole.likelihood:
+            raise ModelError("The model has no likelihood site to score. Name one in `likelihood`.")
+        require_agreement(whole, fit_key)
+        kwargs = model_kwargs if validation_kwargs is None else validation_kwargs
+        training, held_out = _parts(whole, validation, kwargs, split_key)
 
-    def fit_at(target: Target, temperature: float) -> Posterior:
-        heated = replace(target, temperature=np.asarray(temperature, target.temperature.dtype))
-        return run(method, heated, fit_key, progress_bar=False)
+        def fit_at(target: Target, temperature: float) -> Posterior:
+            heated = replace(target, temperature=np.asarray(temperature, target.temperature.dtype))
+            return run(method, heated, fit_key, progress_bar=False)
 
-    def best() -> float:
-        return max(trials, key=lambda temperature: trials[temperature].rank)
+        def attempt(temperature: float) -> tuple[_Trial, Posterior]:
+            posterior = fit_at(training, temperature)
+            return _score(posterior, held_out, score_key, num_samples), posterior
 
-    with progress(len(grid or _FIRST), "temperatures", progress_bar) as bar:
-
-        def attempt(temperature: float) -> _Trial:
-            if temperature not in trials:
-                posterior = fit_at(training, temperature)
-                trials[temperature] = _score(posterior, held_out, score_key, num_samples)
-                if best() == temperature:
-                    kept.clear()
-                    kept[temperature] = posterior
-                bar.total = max(bar.total, len(trials))
-                bar.update()
-            return trials[temperature]
-
-        for temperature in grid or ():
-            attempt(temperature)
-        if grid is None:
-            _search(lambda power: attempt(10.0**power).rank)
-
-    chosen, tried = best(), sorted(trials)
+        trials, chosen, posterior = _sweep(attempt, grid, training, progress_bar)
+        posterior = posterior if training is whole else fit_at(whole, chosen)
+    tried = sorted(trials)
     _warn(chosen, trials)
     with np.errstate(invalid="ignore"):
         gaps = np.array([trials[t].points - trials[chosen].points for t in tried])
         errors = gaps.std(axis=1) / np.sqrt(max(gaps.shape[1] - 1, 1))
     return TemperatureSweep(
         temperature=chosen,
-        posterior=kept[chosen] if training is whole else fit_at(whole, chosen),
+        posterior=posterior,
         temperatures=np.array(tried),
         scores=np.array([trials[t].points.mean() for t in tried]),
         errors=errors,
         reliable=np.array([trials[t].reliable for t in tried]),
         criterion="loo" if held_out is None else "held-out",
     )
+
+
+def _sweep(
+    attempt: Callable[[float], tuple[_Trial, Posterior]],
+    grid: list[float] | None,
+    target: Target,
+    progress_bar: bool,
+) -> tuple[dict[float, _Trial], float, Posterior]:
+    """Every trial, the best temperature and its posterior. As many run together as have lanes."""
+    trials: dict[float, _Trial] = {}
+    best: Any = None
+    width = setting.current().width("temperatures")
+
+    def run_together(group: list[float]) -> None:
+        nonlocal best
+        found = spread("temperatures", lambda i: attempt(group[i]), len(group), target)
+        for temperature, (trial, posterior) in zip(group, found, strict=True):
+            trials[temperature] = trial
+            if best is None or trial.rank > trials[best[0]].rank:
+                best = temperature, posterior
+        bar.total = max(bar.total, len(trials))
+        bar.update(len(group))
+
+    def ranks(temperatures: list[float]) -> list[tuple[bool, float]]:
+        new = [temperature for temperature in temperatures if temperature not in trials]
+        for start in range(0, len(new), width):
+            run_together(new[start : start + width])
+        return [trials[temperature].rank for temperature in temperatures]
+
+    with progress(len(grid or _FIRST), "temperatures", progress_bar) as bar:
+        if grid is None:
+            _search(lambda *powers: ranks([10.0**power for power in powers]))
+        else:
+            ranks(grid)
+    return trials, *best
 
 
 def _checked_grid(temperatures: Sequence[float] | None) -> list[float] | None:
@@ -206,9 +232,17 @@ def _require_no_weights(target: Target) -> None:
             )
 
 
-def _search(rank: Callable[[float], tuple[bool, float]]) -> None:
+def _search(ranks: Callable[..., list[tuple[bool, float]]]) -> None:
     """Looks for the power of ten that ranks highest."""
-    top = max(_FIRST, key=rank)
+
+    def rank(power: float) -> tuple[bool, float]:
+        return ranks(power)[0]
+
+    def highest(*powers: float) -> float:
+        found = ranks(*powers)
+        return powers[found.index(max(found))]
+
+    top = highest(*_FIRST)
     if top in (_FIRST[0], _FIRST[-1]):
         stride = _STRIDE * np.sign(top)
         while abs(top) < _FARTHEST and rank(top + stride) > rank(top):
@@ -216,7 +250,7 @@ def _search(rank: Callable[[float], tuple[bool, float]]) -> None:
             if rank(top)[1] - rank(top - stride)[1] < _FLAT and rank(top - stride)[0]:
                 return
     for stride in (_STRIDE / 2, _STRIDE / 4):
-        top = max((top, top - stride, top + stride), key=rank)
+        top = highest(top, top - stride, top + stride)
 
 
 def _score(

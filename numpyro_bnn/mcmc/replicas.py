@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from numpyro_bnn.core.noise import subkey, subkeys
 from numpyro_bnn.core.options import check_count, check_fraction
 from numpyro_bnn.core.reference import Reference
+from numpyro_bnn.core.setting import divided
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
 from numpyro_bnn.mcmc import ladder, whitening
@@ -179,7 +180,8 @@ class Replicas:
             first, point, momenta = carry
             moves = jnp.where(j == 0, 0.0, steps)  # The first turn only evaluates the start.
             momenta -= jnp.where(moves > 0, moves * point.gradient / 2, 0.0)
-            point = jax.vmap(evaluate)(point.position + moves * momenta, betas)
+            positions = divided(point.position + moves * momenta, "temperatures")
+            point = divided(jax.vmap(evaluate)(positions, betas), "temperatures")
             momenta -= jnp.where(moves > 0, moves * point.gradient / 2, 0.0)
             return _select(j == 0, point, first), point, momenta
 

@@ -6,9 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_bnn.core import backend
+from numpyro_bnn.core import backend, setting
+from numpyro_bnn.core.checkpoint import concatenate
+from numpyro_bnn.core.interrupts import concluding
 from numpyro_bnn.core.loop import iterate_each, progress
 from numpyro_bnn.core.options import check_count, check_memory
+from numpyro_bnn.core.spread import spread
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.mcmc.params import fit_params
 from numpyro_bnn.mcmc.sampler import Sampler, init_chains, step_chains
@@ -60,25 +63,40 @@ def run_chains(
 ) -> Posterior:
     """Runs chains for ``lengths``: so many transitions of warm-up, and so many that are kept."""
     (num_warmup, num_draws), size = map(int, lengths), target.layout.size
-    what = f"{num_chains} x {num_draws:,} draws of {size:,} values"
-    check_memory(8.0 * num_chains * num_draws * size, what, "Keep fewer draws or chains.")
+    if setting.current().folder is None:
+        what = f"{num_chains} x {num_draws:,} draws of {size:,} values"
+        remedy = "Keep fewer draws or chains, or keep them on disk with `checkpoint`."
+        check_memory(8.0 * num_chains * num_draws * size, what, remedy)
     params_key, init_key, chain_key = jax.random.split(rng_key, 3)
     target = fit_params(target, params_key, progress_bar)
     starts = [target.init(key) for key in jax.random.split(init_key, num_chains)]
     keys, count = jax.random.split(chain_key, num_chains), num_warmup + num_draws
+    groups = np.array_split(range(num_chains), min(setting.current().width("chains"), num_chains))
     is_vectorized = backend.vectorizes_chains()
-    if is_vectorized:
-        stacked = jax.tree.map(lambda *xs: np.stack(xs), *starts)
-        states = [init_chains(sampler, target, keys, stacked, num_warmup)]
-    else:
-        pairs = zip(keys, starts, strict=True)
-        states = [init_chains(sampler, target, key, z, num_warmup) for key, z in pairs]
+
+    def run_group(number: int) -> Any:
+        chosen = groups[number]
+        if is_vectorized:
+            stacked = jax.tree.map(lambda *xs: np.stack(xs), *(starts[i] for i in chosen))
+            states = [init_chains(sampler, target, keys[chosen], stacked, num_warmup)]
+        else:
+            states = [init_chains(sampler, target, keys[i], starts[i], num_warmup) for i in chosen]
+        context, each = (sampler, target, num_warmup), steps_each * len(chosen) // len(states)
+        return concluding(
+            lambda: iterate_each(
+                _transition, context, states, count, bar, skip=num_warmup, steps_each=each
+            ),
+            lambda found: jax.tree.map(_by_chain, found[1]) if is_vectorized else found[1],
+        )
+
+    def posterior_of(parts: list[Any]) -> Posterior:
+        length = min(values.shape[1] for values, _ in parts)
+        records = jax.tree.map(lambda *xs: concatenate([x[:, :length] for x in xs]), *parts)
+        return Posterior(**chain_fields(target, *records), method=name)
 
     with progress(num_chains * count * steps_each, name, progress_bar) as bar:
-        context, each = (sampler, target, num_warmup), steps_each * num_chains // len(states)
-        _, records = iterate_each(
-            _transition, context, states, count, bar, skip=num_warmup, steps_each=each
-        )
-    if is_vectorized:
-        records = jax.tree.map(lambda x: x[0].swapaxes(0, 1), records)
-    return Posterior(**chain_fields(target, *records), method=name)
+        return concluding(lambda: spread("chains", run_group, len(groups), target), posterior_of)
+
+
+def _by_chain(records: np.ndarray) -> np.ndarray:
+    return records[0].swapaxes(0, 1)

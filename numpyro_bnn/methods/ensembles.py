@@ -5,8 +5,11 @@ from dataclasses import replace
 import jax
 import numpy as np
 
+from numpyro_bnn.core.checkpoint import concatenate
 from numpyro_bnn.core.dependence import fixed_starts, is_network
+from numpyro_bnn.core.interrupts import Interrupted, concluding
 from numpyro_bnn.core.options import check_count
+from numpyro_bnn.core.spread import spread
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.linalg import Draws, Mixture
 from numpyro_bnn.methods import fitting
@@ -36,11 +39,18 @@ def ensemble(
     def run(target: Target, rng_key: jax.Array, progress_bar: bool) -> Posterior:
         if reinitialize and target.carried is None and is_network(target, params=True):
             target = replace(target, shuffled=fixed_starts(target))
-        members: list[Posterior] = []
-        for i in range(num_members):
-            fitted = fitting.run(inner, target, jax.random.fold_in(rng_key, i), progress_bar)
-            members += fitted.members or [fitted]
-        return pooled([replace(x, target=replace(x.target, shuffled=())) for x in members])
+
+        def member(i: int) -> Posterior:
+            try:
+                return fitting.run(inner, target, jax.random.fold_in(rng_key, i), progress_bar)
+            except Interrupted:  # Only whole members weigh the same.
+                raise Interrupted() from None
+
+        def posterior_of(fits: list[Posterior]) -> Posterior:
+            members = [x for fitted in fits for x in fitted.members or [fitted]]
+            return pooled([replace(x, target=replace(x.target, shuffled=())) for x in members])
+
+        return concluding(lambda: spread("members", member, num_members, target), posterior_of)
 
     return replace(inner, name="ensemble", run=run)
 
@@ -59,7 +69,7 @@ def pooled(members: list[Posterior]) -> Posterior:
             posterior, history=np.vstack([np.asarray(member.history) for member in members])
         )
     if isinstance(first.distribution, Draws):
-        draws = Draws(np.concatenate([part.values for part in parts if isinstance(part, Draws)]))
+        draws = Draws(concatenate([part.values for part in parts if isinstance(part, Draws)]))
         views = np.split(draws.values, len(members))
         members = [replace(x, distribution=Draws(v)) for x, v in zip(members, views, strict=True)]
         stats = {n: np.vstack([x.sample_stats[n] for x in members]) for n in first.sample_stats}

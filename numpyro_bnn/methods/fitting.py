@@ -1,11 +1,18 @@
 """`fit`."""
 
-from collections.abc import Iterable, Mapping
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
+from numpyro_bnn.core import setting
+from numpyro_bnn.core.interrupts import Interrupted
 from numpyro_bnn.core.options import as_key
+from numpyro_bnn.core.placing import require_agreement
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Model, Temper
 from numpyro_bnn.methods.default import choose
@@ -24,6 +31,8 @@ def fit(
     model_kwargs: Mapping[str, Any] | None = None,
     progress_bar: bool = True,
     likelihood: str | Iterable[str] | None = None,
+    mesh: Mesh | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Posterior:
     """Fits a NumPyro model.
 
@@ -41,14 +50,38 @@ def fit(
         progress_bar: Whether to show one.
         likelihood: The likelihood sites. By default these are the observed sites, and a ``factor``
             is part of the prior.
+        mesh: Devices to spread the fit over. An axis "rows" divides each batch, and one named
+            "chains", "members" or "temperatures" divides those.
+        checkpoint: A folder in which the fit keeps its state and its draws as they come. The same
+            call resumes from there, and ends as an unbroken fit would.
+
+    Returns:
+        The posterior. After Ctrl-C, what there is of it, with a warning, if that is usable.
 
     Raises:
         ValueError: The data is bad, or the method cannot handle a site. The message names which.
     """
     rng_key = as_key(rng_key)
     options = {"temperature": temperature, "temper": temper, "likelihood": likelihood}
-    method, target = prepare(model, args, model_kwargs, method, batch_size, **options)
-    return run(method, target, rng_key, progress_bar)
+    with setting.chosen(mesh, checkpoint):
+        method, target = prepare(model, args, model_kwargs, method, batch_size, **options)
+        require_agreement(target, rng_key)
+        return unless_interrupted(lambda: run(method, target, rng_key, progress_bar))
+
+
+def unless_interrupted(work: Callable[[], Posterior]) -> Posterior:
+    """The posterior of ``work``, or what Ctrl-C leaves of it. With nothing, Ctrl-C goes on."""
+    try:
+        return work()
+    except Interrupted as stop:
+        if not isinstance(found := stop.result, Posterior):
+            raise KeyboardInterrupt from None
+        warnings.warn(
+            f"The fit was interrupted at {stop.share:.0%}, and this posterior holds what there was "
+            "by then. With `checkpoint`, the same call resumes a fit.",
+            stacklevel=3,
+        )
+        return replace(found, details={**found.details, "interrupted": stop.share})
 
 
 def check_method(method: Any) -> None:
@@ -78,7 +111,8 @@ def prepare(
         admits=method.admits if method else (),
         **tempering,
     )
-    return choose(target, batch_size) if method is None else (method, target)
+    method, target = choose(target, batch_size) if method is None else (method, target)
+    return method, target.for_fitting()
 
 
 def run(method: Method, target: Target, rng_key: jax.Array, progress_bar: bool) -> Posterior:

@@ -8,6 +8,7 @@ import numpy as np
 
 from numpyro_bnn.core.dependence import is_network
 from numpyro_bnn.core.options import check_count
+from numpyro_bnn.core.setting import in_lockstep
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.mcmc.elliptical import Elliptical, normal_sites
 from numpyro_bnn.mcmc.hamiltonian import Hamiltonian
@@ -149,7 +150,13 @@ def parallel_tempering(
     A chain is a whole ladder. The arguments are those of `nuts` and `mcmc.ParallelTempering`.
     """
     sampler = Replicas(num_temperatures, num_leapfrog_steps, target_accept_prob)
-    return _every_draw("parallel_tempering", sampler, num_steps, num_chains, num_warmup)
+    method = _every_draw("parallel_tempering", sampler, num_steps, num_chains, num_warmup)
+
+    def run(target: Target, rng_key: jax.Array, progress_bar: bool) -> Posterior:
+        with in_lockstep("temperatures"):
+            return method.run(target, rng_key, progress_bar)
+
+    return replace(method, run=run)
 
 
 def _every_draw(

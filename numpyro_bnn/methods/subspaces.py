@@ -8,6 +8,7 @@ import numpy as np
 
 from numpyro_bnn.core import holdout
 from numpyro_bnn.core.dependence import fixed_starts, prior_scale_sites
+from numpyro_bnn.core.interrupts import concluding
 from numpyro_bnn.core.loop import progress
 from numpyro_bnn.core.options import check_choice, check_count, check_positive
 from numpyro_bnn.core.sites import ModelError
@@ -92,8 +93,11 @@ def subspace(
         method, batched = (sampler, target) if sampler else _default_sampler(target)
         width = None if prior_scale is None else float(prior_scale)
         restricted = restrict(batched, center, basis, width, method.full_batch)
-        inner = method.run(restricted, sampler_key, progress_bar)
-        return _lifted(target, inner, center, basis, label, sampler_key)
+        return concluding(
+            lambda: method.run(restricted, sampler_key, progress_bar),
+            lambda inner: _lifted(target, inner, center, basis, label, sampler_key),
+            Posterior,
+        )
 
     return Method("subspace", run)
 

@@ -1,22 +1,25 @@
 """`update`."""
 
 import numbers
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from numpyro_bnn.core import holdout
+from numpyro_bnn.core import holdout, setting
 from numpyro_bnn.core.bases import covariance_sites, require_same_bases
 from numpyro_bnn.core.dependence import data_sites
 from numpyro_bnn.core.options import as_key, check_count
+from numpyro_bnn.core.placing import require_agreement
 from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.target import Carried
 from numpyro_bnn.curvature.structured import choose_structure
 from numpyro_bnn.linalg import Dense, Diagonal
-from numpyro_bnn.methods.fitting import check_method
+from numpyro_bnn.methods.fitting import check_method, unless_interrupted
 from numpyro_bnn.methods.iterates import swag
 from numpyro_bnn.methods.method import Method
 from numpyro_bnn.methods.modes import laplace
@@ -34,6 +37,8 @@ def update(
     batch_size: int | None = None,
     model_kwargs: Mapping[str, Any] | None = None,
     progress_bar: bool = True,
+    mesh: Mesh | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Posterior:
     """Bayes' rule on new data, with a Gaussian posterior as the prior. The old data is not used.
 
@@ -50,6 +55,8 @@ def update(
         batch_size: Rows in a minibatch; by default as in the old fit.
         model_kwargs: The model's keyword arguments.
         progress_bar: Whether to show one.
+        mesh: As for `fit`.
+        checkpoint: As for `fit`.
     """
     rng_key, gaussian = as_key(rng_key), gaussian_of(posterior, "posterior")
     check_method(method)
@@ -76,7 +83,10 @@ def update(
     if not method.full_batch:
         usual = old.batching.groups[0][2] if old.batching else None
         target = target.minibatched(batch_size or usual)
-    result = method.run(target, rng_key, progress_bar)
+    with setting.chosen(mesh, checkpoint):
+        target = target.for_fitting()
+        require_agreement(target, rng_key)
+        result = unless_interrupted(lambda: method.run(target, rng_key, progress_bar))
     count = posterior.details.get("forgettings", 0) + bool(forgetting)
     return replace(result, details={**result.details, "forgettings": count})
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from numpyro_bnn.core.compiled import compiled
+from numpyro_bnn.core.interrupts import concluding
 from numpyro_bnn.core.loop import iterate, progress
 from numpyro_bnn.core.noise import subkey, subkeys
 from numpyro_bnn.core.options import check_count
@@ -35,13 +36,16 @@ def learning_rule(rule: Rule, *, num_steps: int | None = None) -> Method:
         bound = rules.bind(rule, target)
         count = num_steps or bound.family.default_num_steps(target)
         state, keys = _init(bound, target, rng_key)
+        context = bound, target, keys, np.int32(count)
+
+        def posterior_of(found: tuple[State, np.ndarray]) -> Posterior:
+            state, history = found
+            done = np.array([len(history), count, int(state.skipped)])
+            fitted = rules.finish(bound, target.with_params(state.params), state.q, done)
+            return Posterior(**approximation_fields(fitted), history=history)
+
         with progress(count, rule.name, progress_bar) as bar:
-            state, history = iterate(
-                _step, (bound, target, keys, np.int32(count)), state, count, bar
-            )
-        done = np.array([count, count, int(state.skipped)])
-        fitted = rules.finish(bound, target.with_params(state.params), state.q, done)
-        return Posterior(**approximation_fields(fitted), history=history)
+            return concluding(lambda: iterate(_step, context, state, count, bar), posterior_of)
 
     return Method(rule.name, run, admits=rule.family.admits)
 
