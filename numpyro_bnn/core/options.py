@@ -1,9 +1,12 @@
 """Checks of the options that users pass."""
 
+import contextlib
+import functools
 import math
 import numbers
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -46,6 +49,16 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"`{name}` must be one of {listed}, got {value!r}.")
 
 
+def chosen_names(name: str, value: Any, choices: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of ``choices`` that an option names, in their own order; all of them for None."""
+    if value is None:
+        return choices
+    given = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(x, str) and x in choices for x in given):
+        raise ValueError(f"`{name}` must name some of {list(choices)}, got {value!r}.")
+    return tuple(x for x in choices if x in given)
+
+
 def as_key(rng_key: Any) -> jax.Array:
     """Returns a typed key for one key of either of JAX's styles."""
     if isinstance(rng_key, jax.Array | np.ndarray):
@@ -57,14 +70,42 @@ def as_key(rng_key: Any) -> jax.Array:
     raise ValueError(f"`rng_key` must be one JAX key, such as jax.random.key(0), got {got}.")
 
 
-def check_memory(num_bytes: float, what: str, remedy: str) -> None:
-    """Refuses a result that would take more than half of the machine's memory."""
+@functools.cache
+def host_memory() -> int:
+    """The bytes of the machine's memory, or the limit of this process's container if less."""
     try:
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (AttributeError, ValueError):  # Windows has no sysconf.
         total = 16 * 10**9
-    if num_bytes > total / 2:
+    return min([total, *cgroup_limits(Path("/"))])
+
+
+def cgroup_limits(root: Path) -> list[int]:
+    """The memory limits of this process's control groups and their parents, of either version."""
+    limits, groups = [], []
+    with contextlib.suppress(OSError):
+        groups = [x.split(":", 2) for x in (root / "proc/self/cgroup").read_text().splitlines()]
+    for _, controllers, path in groups:
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name, own = "memory.limit_in_bytes" if controllers else "memory.max", Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # No such group here, or "max".
+                limits.append(
+                    int((root / "sys/fs/cgroup" / controllers / group / name).read_text())
+                )
+    return limits
+
+
+def memory_limit() -> float:
+    """The most bytes of one result: half of the memory, since using it takes room too."""
+    return host_memory() / 2
+
+
+def check_memory(num_bytes: float, what: str, remedy: str) -> None:
+    """Refuses a result that would take more than `memory_limit`."""
+    if num_bytes > memory_limit():
         raise ValueError(
-            f"{what} would take {num_bytes / 1e9:,.1f} GB of the {total / 1e9:,.1f} GB "
-            f"of memory. {remedy}"
+            f"{what} would take {num_bytes / 1e9:,.1f} GB, more than half of the "
+            f"{host_memory() / 1e9:,.1f} GB of memory. {remedy}"
         )

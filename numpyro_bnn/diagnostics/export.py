@@ -1,32 +1,46 @@
 """The one converter to ArviZ, for both of its generations."""
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from numpyro_bnn.core.compiled import compiled
-from numpyro_bnn.core.layout import Layout
-from numpyro_bnn.core.options import as_key, check_count
+from numpyro_bnn.core.options import as_key, chosen_names
 from numpyro_bnn.core.target import Target
-from numpyro_bnn.diagnostics.pointwise import Pointwise
-from numpyro_bnn.posterior import Draws, Posterior, mixture
-from numpyro_bnn.posterior.forward import Forward, on_training_data
+from numpyro_bnn.diagnostics.groups import (
+    FITTED,
+    PRIOR,
+    PRIOR_DRAWS,
+    Chunk,
+    Groups,
+    chain_shape,
+    draws_of,
+)
+from numpyro_bnn.diagnostics.pointwise import observations
+from numpyro_bnn.posterior import Posterior, chunks
+from numpyro_bnn.posterior.forward import on_training_data
 from numpyro_bnn.posterior.posterior import refreshed
-from numpyro_bnn.posterior.shares import linearization_center, shares
+from numpyro_bnn.posterior.shares import Share, linearization_center, shares, split_count
 
 Dims = Sequence[str | None]
 Variables = dict[str, tuple[np.ndarray, Dims]]
 
-_STAT_NAMES = {"accept_prob": "acceptance_rate", "num_steps": "n_steps"}
-_PRIOR_DRAWS = 500
+_GROUPS = (*FITTED, *PRIOR, "observed_data", "constant_data")
+_BY_POINT = ("log_likelihood", "posterior_predictive", "prior_predictive", "observed_data")
 _POINT_DRAWS = 100
+_LARGEST_CONSTANT = 10**8  # Bytes.
 
 
-def to_arviz(posterior: Posterior, rng_key: jax.Array, *, num_samples: int | None = None) -> Any:
+def to_arviz(
+    posterior: Posterior,
+    rng_key: jax.Array,
+    *,
+    num_samples: int | None = None,
+    groups: Collection[str] | None = None,
+    sites: Collection[str] | None = None,
+) -> Any:
     """Exports a posterior as ``InferenceData`` (ArviZ 0.x) or as a ``DataTree`` (ArviZ 1.x).
 
     The groups are ``posterior``, ``log_likelihood``, ``posterior_predictive``, ``sample_stats``,
@@ -35,49 +49,74 @@ def to_arviz(posterior: Posterior, rng_key: jax.Array, *, num_samples: int | Non
     draws, and so no groups. Draws from an approximation form a single chain, so that no R-hat
     speaks for them.
 
+    The work goes in chunks, and an export that would not fit in memory is refused before it starts.
+
     Args:
         posterior: A fitted model.
-        rng_key: Makes the draws.
-        num_samples: The number of draws in all. By default all those of a sampler, or
-            ``posterior.default_num_samples``.
+        rng_key: Makes the draws. They are the same whichever groups and sites are exported.
+        num_samples: The number of draws in all, to which a sampler's are thinned. By default all
+            those of a sampler, or ``posterior.default_num_samples``.
+        groups: The only groups to export. Unless they name ``constant_data``, that leaves out any
+            input of over 100 MB, and the attribute ``left_out`` names it.
+        sites: The only latent and deterministic sites of ``posterior`` and ``prior``.
     """
-    check_count("num_samples", num_samples, optional=True)
-    posterior = refreshed(posterior)
+    posterior, rng_key = refreshed(posterior), as_key(rng_key)
     target, structure = posterior.target, posterior.target.structure
-    draw_key, prior_key = jax.random.split(as_key(rng_key))
-    observed, is_ensemble = structure.names("observed"), posterior.kind == "ensemble"
+    valid = structure.names("latent", "deterministic")
+    wanted = Groups(
+        target, chosen_names("groups", groups, _GROUPS), chosen_names("sites", sites, valid)
+    )
+    inputs = _inputs(target) if "constant_data" in wanted.names else {}
+    left_out = [n for n, x in inputs.items() if groups is None and _bytes(x) > _LARGEST_CONSTANT]
+    inputs = {name: x for name, x in inputs.items() if name not in left_out}
+    shape, leading = _shapes(posterior, num_samples)
+    total = math.prod(leading)
+    _check_size(wanted, total, total // shape[1], inputs)
 
-    def labelled(values: Mapping[str, Any], leading: tuple[int, ...]) -> Variables:
-        return {
-            name: (np.reshape(x, leading + x.shape[1:]), structure.by_name[name].dims)
-            for name, x in jax.device_get(values).items()
-        }
+    draw_key, prior_key = jax.random.split(rng_key)
+    parts = shares(posterior, draw_key, num_samples)
+    values, kept = _observed(parts[0], shape) if set(_BY_POINT) & set(wanted.names) else ({}, {})
+    kept = {name: x for name, x in kept.items() if not x.all()}
 
-    parts: list[Any] = []
-    are_chains = (posterior.members[0] if is_ensemble else posterior).kind == "mcmc"
-    for member, key, count in shares(posterior, draw_key, num_samples):
-        if is_ensemble and member.kind == "point" and num_samples is None:
-            count = -(-_POINT_DRAWS // len(posterior.members))
-        is_counted = num_samples is not None or (is_ensemble and not are_chains)
-        found, stats, points = _fitted(member, key, count if is_counted else None)
-        leading = stats["lp"].shape
-        part = {group: labelled(values, leading) for group, values in found.items()}
-        parts.append(part | {"sample_stats": {name: (x, ()) for name, x in stats.items()}})
-    groups = {group: _joined([x[group] for x in parts], 1 - are_chains) for group in parts[0]}
-    if is_ensemble:  # That of a member is not the mixture's.
-        groups["sample_stats"].pop("log_q", None)
-    count = min(groups["sample_stats"]["lp"][0].size, _PRIOR_DRAWS)
-    prior, prior_predictive = _prior(target, prior_key, count)
-    groups["prior"] = labelled(prior, (1, count))
-    groups["prior_predictive"] = labelled(prior_predictive, (1, count))
-    values = {name: x[None] for name, x in points.values.items() if name in observed}
-    groups["observed_data"], groups["constant_data"] = labelled(values, ()), _constants(target)
+    def labelled(found: Iterator[Chunk], leading: tuple[int, ...]) -> dict[str, Variables]:
+        order: dict[str, list[str]] = {}  # A pytree sorts its keys.
+
+        def unmasked(chunk: dict[str, Any]) -> dict[str, Any]:
+            order.update({group: list(arrays) for group, arrays in chunk.items()})
+            for group in set(_BY_POINT) & set(chunk):  # LOO must not count a masked point.
+                for name in set(kept) & set(chunk[group]):
+                    chunk[group][name] = np.asarray(chunk[group][name])[:, kept[name]]
+            return chunk
+
+        def variable(group: str, name: str) -> tuple[np.ndarray, Dims]:
+            x = np.asarray(arrays[group][name])
+            dims = () if group == "sample_stats" else structure.by_name[name].dims
+            if group in _BY_POINT and name in kept:
+                dims = (f"{name}_point", *dims[kept[name].ndim :])
+            return x.reshape(leading + x.shape[1:]), dims
+
+        arrays = chunks.collect(((span, unmasked(x)) for span, x in found), math.prod(leading))
+        return {group: {n: variable(group, n) for n in names} for group, names in order.items()}
+
+    data: dict[str, Variables] = {}
+    if set(FITTED) & set(wanted.names):
+        fitted = (
+            (chunks.shifted(span, i * math.prod(shape)), found)
+            for i, (member, key, _) in enumerate(parts)
+            for span, found in wanted.fitted(member, key, shape, total)
+        )
+        data |= labelled(fitted, leading)
+    if posterior.kind == "ensemble":  # That of a member is not the mixture's.
+        data.get("sample_stats", {}).pop("log_q", None)
+    count = min(total, PRIOR_DRAWS)
+    data |= labelled(wanted.prior(prior_key, count), (1, count))
+    if "observed_data" in wanted.names:
+        own = {name: x[None] for name, x in values.items() if name in structure.names("observed")}
+        data |= labelled(iter([(slice(0, 1), {"observed_data": own})]), ())
+    data["constant_data"] = _constants(target, inputs)
 
     coords = dict(getattr(posterior.model, "coords", {}))
-    for name, kept in points.kept.items():
-        if not kept.all():
-            coords[f"{name}_point"] = np.flatnonzero(kept)
-            _drop_masked(groups, name, kept)
+    coords |= {f"{name}_point": np.flatnonzero(x) for name, x in kept.items()}
     attrs = {
         "inference_library": "numpyro_bnn",
         "method": posterior.method,
@@ -86,112 +125,57 @@ def to_arviz(posterior: Posterior, rng_key: jax.Array, *, num_samples: int | Non
     }
     if posterior.log_evidence is not None:
         attrs["log_evidence"] = posterior.log_evidence
-    return _container(groups, coords, attrs)
+    if left_out:
+        attrs["left_out"] = ", ".join(left_out)
+    return _container(data, coords, attrs)
 
 
-def _fitted(
-    posterior: Posterior, rng_key: jax.Array, num_samples: int | None
-) -> tuple[dict[str, Any], dict[str, np.ndarray], Pointwise]:
-    """The groups of the posterior's draws, pooled, and their statistics by chain and draw."""
-    target, (draw_key, forward_key, predictive_key) = posterior.target, jax.random.split(rng_key, 3)
-    vectors, stats = _draws(posterior, draw_key, num_samples)
-    pooled = vectors.reshape(np.prod(vectors.shape[:2]), target.layout.size)
-    forward = partial(on_training_data, target, linearization_center(posterior))
-    points = Pointwise(target, forward(), pooled, forward_key)
-    parameters = target.structure.names("latent", "deterministic")
-    groups = {
-        "posterior": on_training_data(target).values(pooled, forward_key, parameters),
-        "log_likelihood": points.log_likelihood,
-        "posterior_predictive": _predictive(target, forward, pooled, predictive_key),
-    }
-    return groups, stats, points
+def _shapes(posterior: Posterior, num_samples: int | None) -> tuple[Any, Any]:
+    """The chains and draws of each member, and of the export."""
+    (members, each), is_ensemble = split_count(posterior, num_samples), posterior.kind == "ensemble"
+    are_chains = members[0].kind == "mcmc"
+    count = each if num_samples is not None or (is_ensemble and not are_chains) else None
+    if members[0].kind == "point" and num_samples is None:
+        count = -(-_POINT_DRAWS // len(members))
+    chains, draws = shape = chain_shape(members[0], count)
+    if is_ensemble and not are_chains:
+        return shape, (1, len(members) * chains * draws)
+    return shape, (len(members) * chains, draws)
 
 
-def _joined(parts: list[Variables], axis: int) -> Variables:
-    if len(parts) == 1:
-        return parts[0]
-    return {
-        n: (np.concatenate([x[n][0] for x in parts], axis), d) for n, (_, d) in parts[0].items()
-    }
+def _bytes(array: Any) -> int:
+    return array.size * array.dtype.itemsize
 
 
-def _draws(
-    posterior: Posterior, rng_key: jax.Array, num_samples: int | None
-) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Positions and their statistics, by chain and draw."""
-    held, stats = posterior.distribution, {}
-    if isinstance(held, Draws) and posterior.kind != "point":
-        chains, length = held.values.shape[:2]
-        count = length if num_samples is None else int(np.clip(num_samples // chains, 1, length))
-        kept = np.linspace(0, length - 1, count).astype(int)
-        vectors = held.values[:, kept]
-        stats = {_STAT_NAMES.get(n, n): x[:, kept] for n, x in posterior.sample_stats.items()}
-    else:  # A point is repeated, so that its predictive has draws.
-        is_point = posterior.kind == "point"
-        count = num_samples or (_POINT_DRAWS if is_point else posterior.default_num_samples)
-        vectors = np.asarray(posterior.sample_unconstrained(rng_key, count))[None]
-    if "potential_energy" in stats:
-        stats["lp"] = -stats.pop("potential_energy")
-    else:
-        stats["lp"] = -np.stack([_energies(posterior.target, chain) for chain in vectors])
-    if not isinstance(held, Draws):
-        stats["log_q"] = np.asarray(_log_prob(held, vectors))
-    return vectors, stats
+def _check_size(wanted: Groups, total: int, step: int, inputs: Mapping[str, Any]) -> None:
+    def sizes(count: int) -> dict[str, int]:
+        return wanted.sizes(count) | {"constant_data": sum(map(_bytes, inputs.values()))}
+
+    listed = ", ".join(f"{name} {x / 1e9:,.1f} GB" for name, x in sizes(total).items() if x >= 5e7)
+    what, remedy = f"this model for ArviZ ({listed})", "name the `groups` and `sites` that you need"
+    chunks.check_draws(total, lambda count: sum(sizes(count).values()), what, remedy, step)
 
 
-@compiled
-def _log_prob(held: Any, vectors: jax.Array) -> jax.Array:
-    return jax.vmap(jax.vmap(held.log_prob))(vectors)
+def _observed(share: Share, shape: tuple[int, int]) -> tuple[Any, Any]:
+    """Each likelihood site's value at a member's first draw, and which points no mask hides."""
+    member = share.posterior
+    positions, _ = draws_of(member, jax.random.split(share.rng_key, 3)[0], shape)
+    forward = on_training_data(member.target, linearization_center(member))
+    values, _, kept = observations(member.target, forward, positions)
+    return values, kept
 
 
-@compiled
-def _energies(target: Target, vectors: jax.Array) -> jax.Array:
-    return jax.lax.map(lambda vector: target.energy(target.layout.unravel(vector)), vectors)
+def _inputs(target: Target) -> dict[str, Any]:
+    sites = [target.structure.by_name[name] for name in target.structure.names("observed")]
+    labels = {site.source for site in sites} | {site.name for site in sites}
+    return {name: x for name, x in target.call.data.items() if name not in labels}
 
 
-def _predictive(
-    target: Target, forward: Callable[..., Forward], vectors: Any, rng_key: jax.Array
-) -> Any:
-    """Fresh draws of each observed site. The others keep their values, as in `predict`."""
-    draws = {}
-    for i, name in enumerate(target.structure.names("observed")):
-        with contextlib.suppress(NotImplementedError):  # It has a density, but no sampler.
-            stacked = forward((name,)).distributions(vectors, rng_key, (name,))[name]
-            shape = target.structure.by_name[name].shape
-            draws[name] = mixture.sample(stacked, shape, jax.random.fold_in(rng_key, 2**31 - 1 - i))
-    return draws
-
-
-def _prior(target: Target, rng_key: jax.Array, count: int) -> tuple[Any, Any]:
-    """Prior draws of the parameters, and of the observed sites under them."""
-    forward = partial(Forward, target.call, target.params, None, Layout((), ()))
-    vectors, names = np.zeros((count, 0)), target.structure.names("latent", "deterministic")
-    try:
-        values = forward().values(vectors, rng_key, names)
-    except NotImplementedError:  # An improper prior.
-        return {}, {}
-    return values, _predictive(target, forward, vectors, rng_key)
-
-
-def _constants(target: Target) -> Variables:
-    """The inputs. An axis of rows takes the rows' name."""
+def _constants(target: Target, inputs: Mapping[str, Any]) -> Variables:
+    """An axis of rows takes the rows' name."""
     sites = [target.structure.by_name[name] for name in target.structure.names("observed")]
     row_dims = {site.shape[0]: site.dims[0] for site in sites if site.shape}
-    labels = {site.source for site in sites} | {site.name for site in sites}
-    return {
-        name: (np.asarray(x), (row_dims.get(len(x)),))
-        for name, x in target.call.data.items()
-        if name not in labels
-    }
-
-
-def _drop_masked(groups: dict[str, Variables], name: str, kept: np.ndarray) -> None:
-    """Leaves a site's unmasked points, along one axis: LOO must not count the others."""
-    for group in ("log_likelihood", "posterior_predictive", "prior_predictive", "observed_data"):
-        if name in groups.get(group, {}):
-            values, dims = groups[group][name]
-            values = values[kept] if group == "observed_data" else values[:, :, kept]
-            groups[group][name] = values, (f"{name}_point", *dims[kept.ndim :])
+    return {name: (np.asarray(x), (row_dims.get(len(x)),)) for name, x in inputs.items()}
 
 
 def _safe(name: str) -> str:

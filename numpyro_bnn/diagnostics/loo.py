@@ -5,6 +5,8 @@ import warnings
 import numpy as np
 from scipy.special import logsumexp
 
+from numpyro_bnn.posterior import chunks
+
 
 def leave_one_out(log_likelihood: np.ndarray, temperature: float) -> tuple[np.ndarray, np.ndarray]:
     """Each point's log density under the posterior without it, and the Pareto k of its weights.
@@ -16,6 +18,14 @@ def leave_one_out(log_likelihood: np.ndarray, temperature: float) -> tuple[np.nd
         log_likelihood: Untempered, by draw and point.
         temperature: T.
     """
+    draws, points = log_likelihood.shape
+    spans = chunks.spans(points, 4 * draws)  # ArviZ makes several copies, in float64.
+    return chunks.collect(
+        ((s, _of_points(log_likelihood[:, s], temperature)) for s in spans), points
+    )
+
+
+def _of_points(log_likelihood: np.ndarray, temperature: float) -> tuple[np.ndarray, np.ndarray]:
     # ArviZ cannot fit a tail of equal weights, which a point that every draw is sure of has.
     ties = 1e-9 * np.random.default_rng(0).random((len(log_likelihood), 1))
     with warnings.catch_warnings(), np.errstate(all="ignore"):

@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.options import check_count, check_fraction
-from numpyro_bnn.posterior import Prediction, mixture
+from numpyro_bnn.posterior import Prediction, mixture, parts
 
 _CRPS_PARTNERS = 100
 _CRPS_DRAWS = 4000
@@ -63,14 +63,21 @@ def crps(prediction: Prediction, y: Any) -> float:
     """
     check_prediction(prediction, "crps", classes=False)
     value, stacked = prediction.encode(y), prediction._stacked
-    if isinstance(stacked, dist.Normal):
-        return _mean(_normal_crps(stacked, value))
     repeats = 1 if isinstance(stacked, dist.Delta) else -(-_CRPS_DRAWS // prediction.num_samples)
-    draws = np.sort(prediction.sample(jax.random.key(0), repeats * prediction.num_samples), axis=0)
-    errors = draws.astype(float) - value
-    # The integral over levels of twice the quantile loss.
-    levels = ((np.arange(len(draws)) + 0.5) / len(draws)).reshape(-1, *(1,) * value.ndim)
-    return 2 * _mean(errors * ((errors > 0) - levels))
+
+    def by_formula(part: Any, _: Any, rows: Any) -> jax.Array:
+        return _normal_crps(part, value[rows])
+
+    def by_draws(part: Any, shape: mixture.Shape, rows: Any) -> np.ndarray:
+        draws = np.sort(mixture.sample(part, shape, jax.random.key(0), repeats), axis=0)
+        errors = draws.astype(float) - value[rows]
+        # The integral over levels of twice the quantile loss.
+        levels = ((np.arange(len(draws)) + 0.5) / len(draws)).reshape(-1, *(1,) * value.ndim)
+        return 2 * np.mean(errors * ((errors > 0) - levels), axis=0)
+
+    if isinstance(stacked, dist.Normal):
+        return _mean(parts.by_rows(by_formula, stacked, value.shape))
+    return _mean(parts.by_rows(by_draws, stacked, value.shape, repeats * prediction.num_samples))
 
 
 def coverage(prediction: Prediction, y: Any, *, level: float = 0.9) -> float:
@@ -124,11 +131,12 @@ def confidence_bins(
 def coverages(prediction: Prediction, y: Any, levels: np.ndarray) -> np.ndarray:
     """`coverage` at several levels, for the price of one."""
     value, stacked = prediction.encode(y), prediction._stacked
-    if isinstance(stacked, dist.Normal | dist.StudentT | dist.Laplace | dist.Cauchy):
-        narrowest = abs(2 * np.asarray(_cdf(stacked, value)) - 1)
+    if isinstance(stacked, mixture.WITH_CDF):
+        cdf = parts.by_rows(lambda part, _, rows: _cdf(part, value[rows]), stacked, value.shape)
+        narrowest = abs(2 * cdf - 1)
         return np.array([_mean(narrowest <= level) for level in levels])
     tails = np.concatenate([1 - levels, 1 + levels]) / 2
-    lower, upper = np.split(np.asarray(mixture.quantiles(stacked, prediction.shape, tails)), 2)
+    lower, upper = np.split(parts.quantiles(stacked, prediction.shape, tails), 2)
     return ((lower <= value) & (value <= upper)).reshape(len(levels), -1).mean(axis=1)
 
 

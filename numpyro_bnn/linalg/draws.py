@@ -13,6 +13,7 @@ class Draws:
 
     Attributes:
         values: An array of shape (chains, draws, size), in the order of ``Target.layout``.
+            It may map a file, and is never copied.
     """
 
     values: Any
@@ -30,17 +31,30 @@ class Draws:
         return self.values.shape[-1]
 
     @property
+    def num_samples(self) -> int:
+        """The number of draws in all the chains."""
+        return self.values.shape[0] * self.values.shape[1]
+
+    @property
     def mean(self) -> np.ndarray:
         """The mean of the draws."""
-        return self.pooled.mean(axis=0)
+        dtype = np.result_type(self.values.dtype, np.float32)
+        return self.values.mean(axis=(0, 1), dtype=np.float64).astype(dtype)
 
     @property
     def pooled(self) -> np.ndarray:
-        """The draws of all the chains, one to a row."""
-        chains, draws, size = self.values.shape
-        return self.values.reshape(chains * draws, size)
+        """The draws of all the chains, one to a row: a copy, if the chains lie apart in memory."""
+        return self.values.reshape(self.num_samples, self.size)
+
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        """``pooled[indices]``, which reads no other draw."""
+        return self.values[np.divmod(indices, self.values.shape[1])]
+
+    def choose(self, rng_key: jax.Array, num_samples: int) -> np.ndarray:
+        """The indices of the draws that `sample` takes."""
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
+        return np.resize(rng.permutation(self.num_samples), num_samples)
 
     def sample(self, rng_key: jax.Array, num_samples: int) -> np.ndarray:
         """Draws in random order. None comes twice before every one has come once."""
-        rng = np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
-        return self.pooled[np.resize(rng.permutation(len(self.pooled)), num_samples)]
+        return self.take(self.choose(rng_key, num_samples))

@@ -9,20 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from numpyro_bnn.core import backend
 from numpyro_bnn.core.call import Call
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.families import from_outputs, has_outputs, to_outputs, unwrap
-from numpyro_bnn.core.interpret import hoisted
 from numpyro_bnn.core.joint import JointRows
 from numpyro_bnn.core.layout import Layout
 from numpyro_bnn.core.mixing import mixed
-from numpyro_bnn.core.options import check_memory
 from numpyro_bnn.core.processes import Noise, Processes
 from numpyro_bnn.core.sites import fresh_draw
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.tracing import Message, Trace, constraining, run
 from numpyro_bnn.core.types import Position
+from numpyro_bnn.posterior.mapping import Mapped
 
 _STATIC = {"static": True}
 
@@ -63,6 +61,14 @@ class Forward:
         processes = processes or Processes(self.noise, self.node)
         return run(self.call, choose, rng_key, None, dict(self.sizes), processes)
 
+    def each_distribution(self, sites: tuple[str, ...]) -> Mapped:
+        """`distributions`, for a caller that takes them by chunks."""
+        return Mapped(_distributions, self, tuple(sites))
+
+    def each_value(self, sites: tuple[str, ...]) -> Mapped:
+        """`values`, likewise."""
+        return Mapped(_values, self, tuple(sites))
+
     def distributions(
         self, vectors: Any, rng_key: jax.Array, sites: tuple[str, ...]
     ) -> dict[str, Any]:
@@ -71,11 +77,13 @@ class Forward:
         A deterministic site gives a ``Delta``, and an observed exact GP gives each row's
         distribution given the other rows. Use the results under ``jax.vmap``.
         """
-        return _map(_distributions, self, vectors, rng_key, sites)
+        results = self.each_distribution(sites)(vectors, rng_key)
+        return {name: results[name] for name in sites}
 
     def values(self, vectors: Any, rng_key: jax.Array, sites: tuple[str, ...]) -> dict[str, Any]:
         """The constrained value of each site, stacked over the positions."""
-        return _map(_values, self, vectors, rng_key, sites)
+        results = self.each_value(sites)(vectors, rng_key)
+        return {name: results[name] for name in sites}
 
 
 def on_training_data(
@@ -147,25 +155,3 @@ def _outputs(base: Any) -> Any:
 
 def _rebuild(base: Any, outputs: Any) -> Any:
     return dist.Delta(outputs) if isinstance(base, dist.Delta) else from_outputs(base, outputs)
-
-
-@compiled
-def _mapped(
-    fn: Any, forward: Forward, vectors: jax.Array, rng_key: jax.Array, sites: tuple[str, ...]
-) -> Any:
-    keys = jax.random.split(rng_key, len(vectors))
-    at_once = backend.draws_at_once()
-    each = hoisted(lambda pair: fn(forward, pair[0], pair[1], sites), (vectors[0], keys[0]))
-    results = jax.lax.map(each, (vectors, keys), batch_size=at_once if at_once > 1 else None)
-    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(results))
-    check_memory(
-        size,
-        f"{len(vectors):,} draws of {list(sites)[:4]}",
-        "Lower `num_samples`, or pass fewer rows at a time.",
-    )
-    return results
-
-
-def _map(fn: Any, forward: Forward, vectors: Any, rng_key: jax.Array, sites: Any) -> Any:
-    results = _mapped(fn, forward, vectors, rng_key, tuple(sites))
-    return {name: results[name] for name in sites}

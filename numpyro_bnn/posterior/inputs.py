@@ -49,7 +49,7 @@ def bind_inputs(
     if not args and not kwargs:
         return Inputs(on_training_data(target, None, fresh), chosen, {})
 
-    model = target.call.unpack()[0]
+    model = target.call.model
     sources = tuple(site.source for site in fitted.sites if site.source)
     labels = (chosen.source,) if chosen.source else ()
     args, kwargs = _without_labels(model, args, dict(kwargs or {}), sources)

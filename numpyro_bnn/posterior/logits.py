@@ -1,5 +1,6 @@
 """The probit predictive, from each logit's mean and variance under the linearised model."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -9,14 +10,17 @@ import numpy as np
 
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.families import BERNOULLI, CATEGORICAL, to_outputs, unwrap
+from numpyro_bnn.core.options import check_memory
 from numpyro_bnn.core.sites import Site
+from numpyro_bnn.core.sources import is_rows
 from numpyro_bnn.core.tracing import constraining, run
 from numpyro_bnn.curvature.layers import Tapped
 from numpyro_bnn.linalg import Blocks, Gaussian, Kronecker
+from numpyro_bnn.posterior.chunks import Positions
 from numpyro_bnn.posterior.forward import Forward
 from numpyro_bnn.posterior.inputs import Inputs, row_arguments
 from numpyro_bnn.posterior.prediction import ProbitPrediction
-from numpyro_bnn.posterior.shares import Share
+from numpyro_bnn.posterior.shares import Share, as_member
 
 if TYPE_CHECKING:
     from numpyro_bnn.posterior.posterior import Posterior
@@ -96,11 +100,12 @@ def _by_rows(
         call=forward.call.take(arrays, slice(1)),
         sizes=tuple((plate, 1) for plate in site.plates if plate == site.dims[0]),
     )
-    data = {name: np.asarray(forward.call.arrays[name]) for name in arrays}
+    given = {name: forward.call.arrays[name] for name in arrays}
+    data = {name: x if is_rows(x) else np.asarray(x) for name, x in given.items()}
     unfactored = sum(
         x.size for p in blocks.parts if not isinstance(p, Kronecker) for x in jax.tree.leaves(p)
     )
-    width = 8 * sum(x[0].size for x in data.values()) + unfactored
+    width = 8 * sum(x.size // size for x in data.values()) + unfactored
     count = int(np.clip(_NUMBERS_AT_ONCE // width, 1, min(size, 1024)))
     parts = []
     for start in range(0, size, count):
@@ -123,22 +128,24 @@ def _moments(
     """
     draw_key, forward_key = jax.random.split(rng_key)
 
-    def at(vectors: Any) -> np.ndarray:
-        stacked = forward.distributions(vectors, forward_key, (site.name,))[site.name]
-        return np.asarray(_stacked_logits(stacked, site.shape))
+    each = forward.each_distribution((site.name,))
 
-    mean, held, size = at(gaussian.mean[None])[0], gaussian.structure, gaussian.size
+    def at(vectors: Any) -> Iterator[np.ndarray]:
+        done = 0
+        for span, found in each.by_chunks(vectors, forward_key):
+            yield np.asarray(_stacked_logits(found[site.name], site.shape))[done - span.start :]
+            done = span.stop
+
+    mean, held, size = next(at(gaussian.mean[None]))[0], gaussian.structure, gaussian.size
     is_factored = isinstance(held, Blocks) and any(isinstance(p, Kronecker) for p in held.parts)
     if num_samples is None and isinstance(held, Blocks) and is_factored and arrays:
         return mean, _by_rows(forward, held, site, arrays, len(mean)).reshape(mean.shape)
     if num_samples is None and size <= _EXACT_UP_TO:
         vectors = gaussian.mean + held.color(size**0.5 * jnp.eye(size))
     else:
-        vectors = gaussian.sample(draw_key, num_samples or _DRAWS)
-    total, count = np.zeros(mean.shape), max(4 * _NUMBERS_AT_ONCE // mean.size, 1)
-    for start in range(0, len(vectors), count):
-        total += np.sum((at(vectors[start : start + count]) - mean) ** 2, axis=0)
-    return mean, (total / len(vectors)).astype(mean.dtype)
+        vectors = Positions.drawn(gaussian, draw_key, num_samples or _DRAWS)
+    total = sum(np.sum((x - mean) ** 2, axis=0, dtype=np.float64) for x in at(vectors))
+    return mean, np.asarray(total / len(vectors), mean.dtype)
 
 
 def probit_prediction(
@@ -148,6 +155,9 @@ def probit_prediction(
     site, moments = inputs.site, []
     if site.family not in CATEGORICAL + BERNOULLI:
         raise ValueError(f"`probit` is for classes, which site {site.name!r} does not hold.")
+    first = as_member(inputs.forward, parts[0].posterior, True).each_distribution((site.name,))
+    what, copies = f"The moments of the logits of site {site.name!r}", 5 * len(parts)
+    check_memory(copies * first.plan.num_bytes, what, "Pass fewer rows at a time.")
     arrays = row_arguments(posterior.target, inputs)
     for member, rng_key, count in parts:
         held = member.distribution

@@ -8,8 +8,19 @@ import numpyro.distributions as dist
 
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.families import BERNOULLI, CATEGORICAL, castable
+from numpyro_bnn.posterior.chunks import each_key
 
 Shape = tuple[int, ...]
+
+WITH_CDF = (dist.Normal, dist.StudentT, dist.Laplace, dist.Cauchy)
+QUANTILE_DRAWS = 4000
+
+
+def num_classes(stacked: Any) -> int | None:
+    """The number of classes, if these are classes."""
+    if isinstance(stacked, CATEGORICAL):
+        return jax.tree.leaves(stacked)[0].shape[-1]
+    return 2 if isinstance(stacked, BERNOULLI) else None
 
 
 def _expanded(base: Any, shape: Shape) -> Any:
@@ -28,8 +39,8 @@ def log_probs(stacked: Any, values: Any) -> jax.Array:
 
 @compiled
 def sample(stacked: Any, shape: Shape, rng_key: jax.Array, repeats: int = 1) -> jax.Array:
-    """``repeats`` draws from each component."""
-    keys = jax.random.split(rng_key, len(jax.tree.leaves(stacked)[0]))
+    """``repeats`` draws from each component, under one key or one for each."""
+    keys = each_key(rng_key, len(jax.tree.leaves(stacked)[0]))
     draws = jax.vmap(lambda base, key: _expanded(base, shape).sample(key, (repeats,)))(
         stacked, keys
     )
@@ -74,8 +85,8 @@ def moments(stacked: Any, shape: Shape) -> tuple[jax.Array, jax.Array]:
 def quantiles(stacked: Any, shape: Shape, levels: jax.Array) -> jax.Array:
     """The mixture's quantiles, by bisection if its CDF is known, and else from 4,000 draws."""
     count = len(jax.tree.leaves(stacked)[0])
-    if not isinstance(stacked, dist.Normal | dist.StudentT | dist.Laplace | dist.Cauchy):
-        draws = sample(stacked, shape, jax.random.key(0), -(-4000 // count))
+    if not isinstance(stacked, WITH_CDF):
+        draws = sample(stacked, shape, jax.random.key(0), -(-QUANTILE_DRAWS // count))
         return jnp.quantile(draws.astype(float), levels, axis=0, method="nearest")
 
     def solve(level: jax.Array) -> jax.Array:

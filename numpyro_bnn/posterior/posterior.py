@@ -1,16 +1,15 @@
 """`Posterior`: the result of every method."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.data_checks import non_finite_error
-from numpyro_bnn.core.options import as_key, check_choice, check_count, check_memory
+from numpyro_bnn.core.options import as_key, check_choice, check_count
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Kind, Model, Position, Temper
 from numpyro_bnn.linalg import (
@@ -23,13 +22,14 @@ from numpyro_bnn.linalg import (
     LowRank,
     Mixture,
 )
-from numpyro_bnn.posterior import stock
-from numpyro_bnn.posterior.forward import on_training_data
+from numpyro_bnn.posterior import chunks, stock
+from numpyro_bnn.posterior.forward import Forward
 from numpyro_bnn.posterior.inputs import bind_inputs, local_latents
 from numpyro_bnn.posterior.logits import probit_prediction
 from numpyro_bnn.posterior.prediction import Prediction
 from numpyro_bnn.posterior.processes import explain_gaps, needs_joint_draws
-from numpyro_bnn.posterior.shares import join, shares
+from numpyro_bnn.posterior.sampling import sample_sites
+from numpyro_bnn.posterior.shares import as_member, distributions, shares, split_count
 
 _FORMS = {Dense: "dense", Diagonal: "diagonal", LowRank: "low-rank"}
 
@@ -88,12 +88,14 @@ class Posterior:
             form = "{} x {:,} draws".format(*held.values.shape[:2])
         heat = f", T={self.temperature:g} on the {self.temper}" if self.temperature != 1 else ""
         form += f", merged from {self.details['merged']}" if "merged" in self.details else ""
-        return f"Posterior({self.method}, {form}, {self.target.layout.size:,} latent values{heat})"
+        done, size = self.details.get("interrupted"), self.target.layout.size
+        end = "" if done is None else f", interrupted at {min(done, 0.99):.0%}"
+        return f"Posterior({self.method}, {form}, {size:,} latent values{heat}{end})"
 
     @property
     def model(self) -> Model:
         """The model that was fitted."""
-        return self.target.call.unpack()[0]
+        return self.target.call.model
 
     @property
     def temperature(self) -> float:
@@ -121,38 +123,32 @@ class Posterior:
             limit = 100
         # A GP's values at new inputs are random even at one position.
         is_random = structure.processes("latent", "sparse")
-        return min(limit, len(held.pooled)) if isinstance(held, Draws) and not is_random else limit
+        return min(limit, held.num_samples) if isinstance(held, Draws) and not is_random else limit
 
     def sample_unconstrained(self, rng_key: jax.Array, num_samples: int) -> Any:
         """Flat unconstrained draws, one to a row, in the order of ``target.layout``."""
         check_count("num_samples", num_samples)
-        size = self.target.layout.size
-        what = f"{num_samples:,} draws of {size:,} values"
-        check_memory(4.0 * num_samples * size, what, "Lower `num_samples`.")
-        return self.distribution.sample(as_key(rng_key), num_samples)
+        size, each = self.target.layout.size, self.target.temperature.dtype.itemsize
+        what, remedy = f"{size:,} values", "draw them in parts, with a key for each"
+        chunks.check_draws(num_samples, lambda count: count * size * each, what, remedy)
+        return chunks.Positions.drawn(self.distribution, as_key(rng_key), int(num_samples))[:]
 
-    def sample(self, rng_key: jax.Array, num_samples: int) -> dict[str, jax.Array]:
+    def sample(
+        self, rng_key: jax.Array, num_samples: int, *, sites: Collection[str] | None = None
+    ) -> dict[str, Any]:
         """Constrained draws by site name, draws first: what `Predictive` takes.
 
         The latent and deterministic sites are there, and so is each ``param`` site that is one
-        array, repeated. Pass `params` to `Predictive` for a ``param`` that is a pytree.
+        array, repeated. Pass `params` to `Predictive` for a ``param`` that is a pytree. They are
+        JAX arrays, or NumPy arrays if they hold more than eight million numbers.
+
+        Args:
+            rng_key: Chooses the draws.
+            num_samples: How many.
+            sites: The only sites to return. `Predictive` draws a latent site that is left out
+                from its prior.
         """
-        if self.kind == "ensemble" and self.target.params:
-            parts = [
-                x.posterior.sample(x.rng_key, x.num_samples)
-                for x in shares(self, rng_key, num_samples)
-            ]
-            order = np.arange(len(parts) * -(-num_samples // len(parts))).reshape(len(parts), -1)
-            return {
-                n: jnp.concatenate([x[n] for x in parts])[order.T.ravel()[:num_samples]]
-                for n in parts[0]
-            }
-        vectors = self.sample_unconstrained(rng_key, num_samples)
-        arrays = [name for name, x in self.target.params.items() if hasattr(x, "shape")]
-        names = self.target.structure.names("latent", "deterministic")
-        return on_training_data(refreshed(self).target).values(
-            vectors, as_key(rng_key), (*names, *arrays)
-        )
+        return sample_sites(refreshed(self), rng_key, num_samples, sites)
 
     def predict(
         self,
@@ -166,6 +162,9 @@ class Posterior:
         joint: bool | None = None,
     ) -> Prediction:
         """The Bayesian model average on new inputs.
+
+        It goes through draws and rows in chunks. The result holds the site's parameters for each
+        draw and row, and is refused before any work if those would not fit in memory.
 
         Args:
             rng_key: Chooses the posterior draws.
@@ -185,16 +184,25 @@ class Posterior:
         if probit and linearize is False:
             raise ValueError("`probit` needs the linearised model: leave `linearize` unset.")
         inputs = bind_inputs(refreshed(self).target, args, model_kwargs, site)
-        chosen, parts = inputs.site, shares(self, rng_key, num_samples)
-        joint = needs_joint_draws(inputs, parts[0]) if joint is None else joint
-        forward = replace(inputs.forward, noise="joint" if joint else "shared")
+        chosen, (members, each) = inputs.site, split_count(self, num_samples)
+
+        def checked(is_joint: bool | None) -> Forward:
+            forward = replace(inputs.forward, noise="joint" if is_joint else "shared")
+            if not probit:
+                mapped = as_member(forward, members[0], linearize).each_distribution((chosen.name,))
+                mapped.check(each * len(members), step=len(members))
+            return forward
+
+        forward, parts = checked(joint), shares(self, rng_key, num_samples)
+        if joint is None and needs_joint_draws(inputs, parts[0]):
+            forward = checked(True)
         if probit and self.target.structure.processes("latent", "sparse"):
             raise ValueError("`probit` misses the variance of a GP at new inputs. Leave it unset.")
         if probit:
             prediction: Prediction = probit_prediction(self, inputs, parts, num_samples)
         else:
-            found = [x.distributions(forward, chosen.name, linearize) for x in parts]
-            prediction = Prediction(join(found), chosen, self.model)
+            stacked = distributions(parts, forward, chosen.name, linearize)
+            prediction = Prediction(stacked, chosen, self.model)
         if inputs.doubtful and not prediction._is_finite:
             raise non_finite_error(*next(iter(inputs.doubtful.items())))
         if self.target.structure.processes() and not prediction._is_finite:

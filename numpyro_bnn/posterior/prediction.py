@@ -1,5 +1,7 @@
 """`Prediction`: the Bayesian model average at one site."""
 
+import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +14,10 @@ from numpyro_bnn.core.data_checks import check_integers, non_finite_error
 from numpyro_bnn.core.encoding import EncodedModel
 from numpyro_bnn.core.families import BERNOULLI, CATEGORICAL
 from numpyro_bnn.core.joint import LatentNormal
-from numpyro_bnn.core.options import as_key, check_count, check_fraction
+from numpyro_bnn.core.options import as_key, check_count, check_fraction, check_memory
 from numpyro_bnn.core.sites import Site
 from numpyro_bnn.core.types import Model
-from numpyro_bnn.posterior import mixture
+from numpyro_bnn.posterior import chunks, mixture, parts
 
 _NO_DRAWS = "A probit prediction has no draws to disagree. Use `logit_variance`, or `probit=False`."
 
@@ -24,7 +26,8 @@ class Prediction:
     """The equal mixture of a site's distributions over posterior draws.
 
     `Posterior.predict` makes it. Every array is a NumPy array with the rows first. For a
-    Categorical site, `mean`, `std` and `epistemic_std` describe the one-hot vector.
+    Categorical site, `mean`, `std` and `epistemic_std` describe the one-hot vector. Each member
+    works on a part of the draws or rows at a time.
     """
 
     def __init__(self, stacked: Any, site: Site, model: Model) -> None:
@@ -48,36 +51,64 @@ class Prediction:
     @property
     def num_samples(self) -> int:
         """The number of posterior draws in the mixture."""
-        return len(jax.tree.leaves(self._stacked)[0])
+        return parts.count_of(self._stacked)
 
     @property
     def _is_finite(self) -> bool:
-        return all(np.isfinite(x).all() for x in jax.tree.leaves(self._stacked))
+        leaves = [np.asarray(x) for x in jax.tree.leaves(self._stacked)]
+        return all(np.isfinite(x[s]).all() for x in leaves for s in chunks.spans(len(x), x[0].size))
+
+    def _average(self, fn: Callable[[Any], Any]) -> np.ndarray:
+        return parts.average(fn, self._stacked, self.shape)
+
+    def _means_of(self, part: Any) -> np.ndarray:
+        return np.asarray(mixture.moments(part, self.shape)[0])
 
     @cached_property
-    def _moments(self) -> tuple[np.ndarray, np.ndarray]:
-        return jax.device_get(mixture.moments(self._stacked, self.shape))
-
-    @property
     def means(self) -> np.ndarray:
         """The mean under each posterior draw, draws first: the functions that are averaged."""
-        return self._moments[0]
+        stacked, dtype = self._stacked, np.dtype(jax.dtypes.canonicalize_dtype(float))
+        loc = np.asarray(stacked.loc) if isinstance(stacked, dist.Normal) else None
+        if loc is not None and (loc.shape[1:], loc.dtype) == (self.shape, dtype):
+            return np.broadcast_to(loc, loc.shape)  # A view that cannot be written to.
+        classes = mixture.num_classes(stacked) if isinstance(stacked, CATEGORICAL) else None
+        size = self.num_samples * math.prod(self.shape) * (classes or 1) * dtype.itemsize
+        check_memory(
+            size + sum(x.nbytes for x in jax.tree.leaves(stacked)),
+            f"The prediction together with the means of its {self.num_samples:,} draws",
+            "Use `mean` and `epistemic_std`, or predict with a lower `num_samples`.",
+        )
+        found = parts.by_draws(self._means_of, self._stacked, self.shape)
+        return chunks.collect(found, self.num_samples)
+
+    @cached_property
+    def _mean(self) -> np.ndarray:
+        return self._average(self._means_of)
 
     @property
     def mean(self) -> np.ndarray:
         """The predictive mean."""
-        return _average(self.means)
+        return self._mean.copy()
 
     @property
     def epistemic_std(self) -> np.ndarray:
         """The standard deviation of the mean over the posterior: what more data would remove."""
-        within = self._stacked.latent_scale if isinstance(self._stacked, LatentNormal) else 0
-        return np.sqrt(_average((self.means - self.mean) ** 2 + np.asarray(within) ** 2))
+
+        def variance(part: Any) -> np.ndarray:
+            within = part.latent_scale if isinstance(part, LatentNormal) else np.float32(0)
+            return (self._means_of(part) - self._mean) ** 2 + np.asarray(within) ** 2
+
+        return np.sqrt(self._average(variance))
 
     @property
     def std(self) -> np.ndarray:
         """The predictive standard deviation, noise included."""
-        return np.sqrt(_average((self.means - self.mean) ** 2) + _average(self._moments[1]))
+
+        def variance(part: Any) -> np.ndarray:
+            means, variances = jax.device_get(mixture.moments(part, self.shape))
+            return (means - self._mean) ** 2 + variances
+
+        return np.sqrt(self._average(variance))
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper ends of the central predictive interval of mass ``level``."""
@@ -87,7 +118,7 @@ class Prediction:
                 f"Site {self.site!r} holds classes, which have no interval: use `probs`."
             )
         levels = np.array([1 - level, 1 + level]) / 2
-        lower, upper = np.asarray(mixture.quantiles(self._stacked, self.shape, levels))
+        lower, upper = parts.quantiles(self._stacked, self.shape, levels)
         return lower, upper
 
     def epistemic_interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
@@ -96,9 +127,14 @@ class Prediction:
         levels, stacked = np.array([1 - level, 1 + level]) / 2, self._stacked
         if isinstance(stacked, LatentNormal) and np.any(stacked.latent_scale):
             functions = dist.Normal(stacked.loc, stacked.latent_scale, validate_args=False)
-            lower, upper = np.asarray(mixture.quantiles(functions, self.shape, levels))
-        else:
-            lower, upper = np.quantile(self.means, levels, axis=0)
+            lower, upper = parts.quantiles(functions, self.shape, levels)
+            return lower, upper
+
+        def of_rows(part: Any, shape: mixture.Shape, _: Any) -> np.ndarray:
+            means = np.asarray(mixture.moments(part, shape)[0])
+            return np.moveaxis(np.quantile(means, levels, axis=0), 0, -1)
+
+        lower, upper = np.moveaxis(parts.by_rows(of_rows, stacked, self.shape), -1, 0)
         return lower, upper
 
     def encode(self, y: Any) -> np.ndarray:
@@ -121,44 +157,55 @@ class Prediction:
         """The mixture's log density of each row of ``y``, jointly over a row's outputs."""
         if self._site.kind == "deterministic":
             raise ValueError(f"Site {self.site!r} is deterministic, and so has no density.")
-        each = np.asarray(mixture.log_probs(self._stacked, self.encode(y)[None]))
-        each = each.sum(axis=tuple(range(2, each.ndim)))
-        return logsumexp(each, axis=0) - np.log(len(each), dtype=each.dtype)
+        value, total = self.encode(y)[None], np.float64(-np.inf)
+        found = parts.by_draws(lambda x: mixture.log_probs(x, value), self._stacked, self.shape)
+        for _, each in found:
+            with np.errstate(invalid="ignore"):
+                rows = logsumexp(each.sum(axis=tuple(range(2, each.ndim))), axis=0)
+                total = np.logaddexp(total, rows, dtype=np.float64)
+        return (total - np.log(self.num_samples)).astype(each.dtype)
 
     def sample(self, rng_key: jax.Array, num_samples: int | None = None) -> np.ndarray:
         """Draws of the site, draws first and in the user's labels; by default one per component."""
         count = self.num_samples if num_samples is None else num_samples
         check_count("num_samples", count)
-        rng_key, repeats = as_key(rng_key), -(-count // self.num_samples)
-        draws = np.asarray(mixture.sample(self._stacked, self.shape, rng_key, int(repeats)))
-        if count < len(draws):
-            rng = np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
-            draws = draws[np.sort(rng.choice(len(draws), count, replace=False))]
-        return self.classes[draws] if self.is_classification else draws
+        labels = self.classes if self.is_classification else None
+        dtype = jax.dtypes.canonicalize_dtype(float) if labels is None else labels.dtype
+        each, what = math.prod(self.shape) * np.dtype(dtype).itemsize, f"shape {self.shape}"
+        chunks.check_draws(count, lambda n: n * each, what, "predict fewer rows at a time")
+        found = parts.draws(self._stacked, self.shape, as_key(rng_key), int(count))
+        return chunks.collect(((at, x if labels is None else labels[x]) for at, x in found), count)
 
     @property
     def is_classification(self) -> bool:
         """Whether the site is Categorical or Bernoulli."""
         return isinstance(self._stacked, CATEGORICAL + BERNOULLI)
 
-    @cached_property
-    def _class_probs(self) -> np.ndarray:
-        if not self.is_classification:
+    def _count_classes(self) -> int:
+        if (count := mixture.num_classes(self._stacked)) is None:
             raise ValueError(
                 f"Site {self.site!r} is {type(self._stacked).__name__}, which has no classes: "
                 "use `mean`, `std` and `interval`."
             )
-        return np.exp(np.asarray(mixture.class_log_probs(self._stacked, self.shape)))
+        return count
+
+    def _probs_of(self, part: Any) -> np.ndarray:
+        return np.exp(np.asarray(mixture.class_log_probs(part, self.shape)))
+
+    @cached_property
+    def _probs(self) -> np.ndarray:
+        self._count_classes()
+        return self._average(self._probs_of)
 
     @property
     def probs(self) -> np.ndarray:
         """Class probabilities, on a last axis in the order of `classes`."""
-        return _average(self._class_probs)
+        return self._probs.copy()
 
     @property
     def classes(self) -> np.ndarray:
         """The label of each class."""
-        count = self._class_probs.shape[-1]
+        count = self._count_classes()
         labels = self._encoder.classes if self._encoder else None
         return np.arange(count) if labels is None else np.asarray(labels)
 
@@ -175,7 +222,8 @@ class Prediction:
     @property
     def mutual_information(self) -> np.ndarray:
         """The part of `entropy` that comes from disagreement between the draws."""
-        return np.maximum(self.entropy - _average(entr(self._class_probs).sum(axis=-1)), 0)
+        total = self.entropy
+        return np.maximum(total - self._average(lambda x: entr(self._probs_of(x)).sum(axis=-1)), 0)
 
 
 class ProbitPrediction(Prediction):
@@ -206,8 +254,3 @@ class ProbitPrediction(Prediction):
     @property
     def mutual_information(self) -> np.ndarray:
         raise ValueError(_NO_DRAWS)
-
-
-def _average(values: np.ndarray) -> np.ndarray:
-    """The mean over draws. NumPy sums along a first axis naively, which float32 cannot bear."""
-    return values.mean(axis=0, dtype=np.float64).astype(values.dtype)

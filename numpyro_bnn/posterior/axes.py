@@ -1,0 +1,155 @@
+"""Which slices of an operation's inputs give a slice of its output.
+
+An operation that is not listed here is computed whole, so a gap costs memory and never accuracy.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+#: For each input, the axis along which it is sliced, or None if it is needed whole.
+Axes = list[int | None]
+
+_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
+    cbrt ceil clamp complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc
+    exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2
+    logistic lt max min mul name ne neg nextafter not one_minus_square or polygamma pow real
+    reduce_precision regularized_incomplete_beta rem round rsqrt select_n sharding_constraint
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient
+    sub tan tanh xor"""
+_CUMULATIVE = "cumlogsumexp cummax cummin cumprod cumsum split"
+_REDUCING = "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
+_POOLING = "reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add"
+
+#: The parameters that spell out the output's shape.
+_SHAPES = {
+    "broadcast_in_dim": "shape",
+    "dynamic_slice": "slice_sizes",
+    "reshape": "new_sizes",
+    "slice": "limit_indices",
+}
+
+
+def input_axes(eqn: Any, axis: int, rows: int) -> Axes | None:
+    """How to slice the inputs for a slice of the outputs along ``axis``; None if there is no way.
+
+    Every sliced axis has a multiple of ``rows`` entries, of which a slice takes the same share.
+    """
+    rule = _RULES.get(eqn.primitive.name)
+    return rule and rule(eqn, axis, rows)
+
+
+def sliced_params(eqn: Any, axis: int, axes: Axes, length: int) -> dict[str, Any]:
+    """The equation's parameters for outputs that have ``length`` entries along ``axis``."""
+    name, params = eqn.primitive.name, eqn.params
+    key, place = _SHAPES.get(name), axis
+    if name == "gather" and axis in params["dimension_numbers"].offset_dims:
+        key, place = "slice_sizes", axes[0] or 0
+    if key is None:
+        return params
+    return params | {key: (*params[key][:place], length, *params[key][place + 1 :])}
+
+
+def _shape(eqn: Any, index: int = 0) -> tuple[int, ...]:
+    return eqn.invars[index].aval.shape
+
+
+def _without(ndim: int, *dropped: int) -> list[int]:
+    return [axis for axis in range(ndim) if axis not in dropped]
+
+
+def _elementwise(eqn: Any, axis: int, rows: int) -> Axes:
+    length = eqn.outvars[0].aval.shape[axis]
+    return [axis if x.aval.shape[axis : axis + 1] == (length,) else None for x in eqn.invars]
+
+
+def _if(leaves_alone: Callable[[Any, dict[str, Any], int], bool]) -> Any:
+    """The rule of an operation that works along some axes, and entry by entry along the others."""
+
+    def rule(eqn: Any, axis: int, rows: int) -> Axes | None:
+        return _elementwise(eqn, axis, rows) if leaves_alone(eqn, eqn.params, axis) else None
+
+    return rule
+
+
+def _keeps_length(eqn: Any, params: dict[str, Any], axis: int) -> bool:
+    return _shape(eqn)[axis] == eqn.outvars[0].aval.shape[axis]
+
+
+def _does_not_pool(eqn: Any, params: dict[str, Any], axis: int) -> bool:
+    keys = "window_dimensions", "window_strides", "base_dilation", "window_dilation"
+    return all(params[key][axis] == 1 for key in keys) and not any(params["padding"][axis])
+
+
+def _reducing(eqn: Any, axis: int, rows: int) -> Axes:
+    dropped = eqn.params["dimensions" if eqn.primitive.name == "squeeze" else "axes"]
+    return [_without(len(_shape(eqn)), *dropped)[axis]]
+
+
+def _stack(eqn: Any, axis: int, rows: int) -> Axes | None:
+    new = eqn.params["axis"]
+    return None if axis == new else [axis - (axis > new)] * len(eqn.invars)
+
+
+def _broadcast(eqn: Any, axis: int, rows: int) -> Axes:
+    places = list(eqn.params["broadcast_dimensions"])
+    is_own = axis in places and _shape(eqn)[places.index(axis)] > 1
+    return [places.index(axis) if is_own else None]
+
+
+def _reshape(eqn: Any, axis: int, rows: int) -> Axes | None:
+    before, shape = math.prod(eqn.outvars[0].aval.shape[:axis]), _shape(eqn)
+    found = [i for i, n in enumerate(shape) if math.prod(shape[:i]) == before and n % rows == 0]
+    return [found[0]] if found and eqn.params["dimensions"] is None else None
+
+
+def _product(eqn: Any, axis: int, rows: int) -> Axes:
+    summed, batch = eqn.params["dimension_numbers"]
+    left, right = (_without(len(_shape(eqn, i)), *summed[i], *batch[i]) for i in (0, 1))
+    pairs = [*zip(*batch, strict=True), *((i, None) for i in left), *((None, i) for i in right)]
+    return list(pairs[axis])
+
+
+def _convolution(eqn: Any, axis: int, rows: int) -> Axes | None:
+    numbers = eqn.params["dimension_numbers"]
+    is_batch = axis == numbers.out_spec[0] and eqn.params["batch_group_count"] == 1
+    return [numbers.lhs_spec[0], None] if is_batch else None
+
+
+def _solve(eqn: Any, axis: int, rows: int) -> Axes | None:
+    free = len(_shape(eqn, 1)) - (1 if eqn.params["left_side"] else 2)
+    return [None, axis] if axis == free else None
+
+
+def _gather(eqn: Any, axis: int, rows: int) -> Axes | None:
+    numbers, shape = eqn.params["dimension_numbers"], _shape(eqn)
+    paired = numbers.operand_batching_dims
+    if axis not in numbers.offset_dims:
+        index = _without(eqn.outvars[0].aval.ndim, *numbers.offset_dims).index(axis)
+        partners = dict(zip(numbers.start_indices_batching_dims, paired, strict=True))
+        return [partners.get(index), index]
+    kept = _without(len(shape), *numbers.collapsed_slice_dims, *paired)
+    own = kept[numbers.offset_dims.index(axis)]
+    is_whole = eqn.params["slice_sizes"][own] == shape[own] and own not in numbers.start_index_map
+    return [own, None] if is_whole else None
+
+
+_RULES: dict[str, Any] = {
+    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(_CUMULATIVE.split(), _if(lambda _, p, axis: axis != p["axis"])),
+    **dict.fromkeys([*_REDUCING.split(), "squeeze"], _reducing),
+    **dict.fromkeys(_POOLING.split(), _if(_does_not_pool)),
+    **dict.fromkeys(["concatenate", "sort"], _if(lambda _, p, axis: axis != p["dimension"])),
+    **dict.fromkeys(["dynamic_slice", "slice", "tile"], _if(_keeps_length)),
+    "broadcast_in_dim": _broadcast,
+    "conv_general_dilated": _convolution,
+    "dot_general": _product,
+    "gather": _gather,
+    "pad": _if(lambda _, p, axis: not any(p["padding_config"][axis])),
+    "reshape": _reshape,
+    "rev": _if(lambda _, p, axis: axis not in p["dimensions"]),
+    "stack": _stack,
+    "transpose": lambda eqn, axis, _: [eqn.params["permutation"][axis]],
+    "triangular_solve": _solve,
+    "unstack": lambda eqn, axis, _: [axis + (axis >= eqn.params["axis"])],
+}

@@ -1,0 +1,167 @@
+"""Some rows of a traced program's outputs, computed from as little of the rest as they need.
+
+The model is traced once, on all the rows, and never sees a part of them. A slice of each output is
+then pushed back through the operations for as far as `axes` allows. Whatever mixes rows, as a mean
+over them or a Cholesky factor does, is computed whole, so the result is that of the program itself.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal, jaxprs_in_params
+
+from numpyro_bnn.core.interpret import Values, live_equations
+from numpyro_bnn.core.sources import Rows, is_rows
+from numpyro_bnn.posterior.axes import Axes, input_axes, sliced_params
+
+#: The operations that only call a program, with the parameter that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+#: The compiler may fuse any other result away.
+_HELD = {"dot_general", "conv_general_dilated", "cholesky", "triangular_solve"}
+
+
+def _inlined(closed: Any, inputs: Sequence[Any]) -> list[Any]:
+    jaxpr = getattr(closed, "jaxpr", closed)
+    values = Values([*jaxpr.constvars, *jaxpr.invars], [*getattr(closed, "consts", ()), *inputs])
+    for eqn in live_equations(jaxpr):
+        if key := _CALLS.get(eqn.primitive.name):
+            outputs = _inlined(eqn.params[key], [values[var] for var in eqn.invars])
+            values.known.update(zip(eqn.outvars, outputs, strict=True))
+        else:
+            values.run(eqn)
+    return [values[var] for var in jaxpr.outvars]
+
+
+class Program:
+    """``fn(*args)``, traced. An argument that is `Rows` stands in it as the array that it holds.
+
+    Attributes:
+        results: The shape and dtype of each of its outputs, in their pytree.
+    """
+
+    def __init__(self, fn: Callable[..., Any], *args: Any) -> None:
+        leaves, tree = jax.tree.flatten(args, is_leaf=is_rows)
+        kinds = Rows, jax.Array, jax.ShapeDtypeStruct
+        places = [i for i, x in enumerate(leaves) if isinstance(x, kinds)]
+
+        def of_arrays(arrays: list[Any]) -> Any:
+            given = dict(zip(places, arrays, strict=True))
+            return fn(*tree.unflatten([given.get(i, x) for i, x in enumerate(leaves)]))
+
+        inputs = [leaves[i] for i in places]
+        like = [jax.ShapeDtypeStruct(x.shape, x.dtype) if is_rows(x) else x for x in inputs]
+        nested, self.results = jax.make_jaxpr(of_arrays, return_shape=True)(like)
+        self.closed = jax.make_jaxpr(lambda arrays: _inlined(nested, arrays))(like)
+        self.inputs = dict(zip(map(id, self.closed.jaxpr.invars), inputs, strict=True))
+
+
+def has_rows(output: Any, rows: int) -> bool:
+    """Whether a `Window` of that many rows slices this output."""
+    return output.shape[:1] == (rows,)
+
+
+class Window:
+    """The steps to a slice of each output that has ``rows`` entries along its first axis.
+
+    Attributes:
+        sliced: The size, on all the rows, of the largest value that is only computed in slices.
+        whole: The most numbers that pass through one step that is not sliced.
+        held: The bytes of the largest result of such a step that must be held in memory.
+    """
+
+    def __init__(self, program: Program, rows: int) -> None:
+        self._program, self._rows, jaxpr = program, rows, program.closed.jaxpr
+        self._outputs = [(x, 0 if has_rows(x.aval, rows) else None) for x in jaxpr.outvars]
+        self._steps: list[tuple[Any, int | None, Axes]] = []
+        self.sliced = self.whole = self.held = 0
+        wanted: dict[int, set[int | None]] = defaultdict(set)
+        for var, axis in self._outputs:
+            wanted[id(var)].add(axis)
+        for eqn in reversed(jaxpr.eqns):
+            asked = {axis for var in eqn.outvars for axis in wanted[id(var)]}
+            ways = {axis: None if axis is None else input_axes(eqn, axis, rows) for axis in asked}
+            if not all(ways.values()):  # Any slices are then cut from the whole.
+                ways = {None: [None] * len(eqn.invars)}
+            for axis, axes in ways.items():
+                self._add(eqn, axis, axes or [])
+                for var, own in zip(eqn.invars, axes or [], strict=True):
+                    wanted[id(var)].add(own)
+
+    def _add(self, eqn: Any, axis: int | None, axes: Axes) -> None:
+        self._steps.append((eqn, axis, axes))
+        if axis is None:
+            self.whole = max(self.whole, _traffic(eqn))
+            if eqn.primitive.name in _HELD:
+                result = eqn.outvars[0].aval
+                self.held = max(self.held, result.size * result.dtype.itemsize)
+        else:
+            cut = [var for var, own in zip(eqn.invars, axes, strict=True) if own is not None]
+            self.sliced = max(self.sliced, *(var.aval.size for var in (*cut, *eqn.outvars)))
+
+    def __call__(self, start: Any, count: int) -> Any:
+        """The program's results, with ``count`` rows from ``start`` in each that has rows."""
+        closed, inputs = self._program.closed, self._program.inputs
+        given = dict(zip(map(id, closed.jaxpr.constvars), closed.consts, strict=True)) | inputs
+        known: dict[tuple[int, int | None], Any] = {}
+
+        def read(var: Any, axis: int | None) -> Any:
+            if (id(var), axis) not in known:
+                known[id(var), axis] = cut(var, axis)
+            return known[id(var), axis]
+
+        def cut(var: Any, axis: int | None) -> Any:
+            if axis is None:
+                value = var.val if isinstance(var, Literal) else given[id(var)]
+                return value.whole() if is_rows(value) else value
+            stride = var.aval.shape[axis] // self._rows
+            if axis == 0 and is_rows(source := given.get(id(var))):
+                return source[start * stride + jnp.arange(count * stride)]  # type: ignore[index]
+            whole = read(var, None)
+            return jax.lax.dynamic_slice_in_dim(whole, start * stride, count * stride, axis)
+
+        for eqn, axis, axes in reversed(self._steps):
+            if _takes_rows(eqn) and axes[0] is None and is_rows(given.get(id(eqn.invars[0]))):
+                source, indices = given[id(eqn.invars[0])], read(eqn.invars[1], axes[1])
+                known[id(eqn.outvars[0]), axis] = source[indices[:, 0].clip(0, len(source) - 1)]
+                continue
+            params = eqn.params
+            if axis is not None:
+                length = eqn.outvars[0].aval.shape[axis] // self._rows * count
+                params = sliced_params(eqn, axis, axes, length)
+            operands = map(read, eqn.invars, axes)
+            with eqn.ctx.manager:
+                found = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
+            found = found if eqn.primitive.multiple_results else [found]
+            known |= {(id(var), axis): x for var, x in zip(eqn.outvars, found, strict=True)}
+        outputs = [read(var, axis) for var, axis in self._outputs]
+        return jax.tree.unflatten(jax.tree.structure(self._program.results), outputs)
+
+
+def _takes_rows(eqn: Any) -> bool:
+    """Whether this is ``x[indices]``, as in a subsampled plate: then no other row is read."""
+    if eqn.primitive.name != "gather":
+        return False
+    numbers, (source, indices) = eqn.params["dimension_numbers"], (x.aval for x in eqn.invars)
+    return (
+        indices.ndim == 2
+        and (numbers.start_index_map, numbers.collapsed_slice_dims) == ((0,), (0,))
+        and numbers.offset_dims == tuple(range(1, source.ndim))
+        and tuple(eqn.params["slice_sizes"][1:]) == source.shape[1:]
+    )
+
+
+def _traffic(eqn: Any) -> int:
+    """The size of an equation's largest value. One in a loop counts for each of its turns."""
+    inner = [_traffic(x) for jaxpr in jaxprs_in_params(eqn.params) for x in jaxpr.eqns]
+    own = [math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars]
+    turns = eqn.params["length"] if eqn.primitive.name == "scan" else 1
+    return max([*own, turns * max(inner, default=0)])
