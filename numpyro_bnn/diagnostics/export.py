@@ -16,13 +16,11 @@ from numpyro_bnn.diagnostics.groups import (
     Chunk,
     Groups,
     chain_shape,
-    draws_of,
+    pointwise,
 )
-from numpyro_bnn.diagnostics.pointwise import observations
 from numpyro_bnn.posterior import Posterior, chunks
-from numpyro_bnn.posterior.forward import on_training_data
 from numpyro_bnn.posterior.posterior import refreshed
-from numpyro_bnn.posterior.shares import Share, linearization_center, shares, split_count
+from numpyro_bnn.posterior.shares import shares, split_count
 
 Dims = Sequence[str | None]
 Variables = dict[str, tuple[np.ndarray, Dims]]
@@ -75,8 +73,8 @@ def to_arviz(
 
     draw_key, prior_key = jax.random.split(rng_key)
     parts = shares(posterior, draw_key, num_samples)
-    values, kept = _observed(parts[0], shape) if set(_BY_POINT) & set(wanted.names) else ({}, {})
-    kept = {name: x for name, x in kept.items() if not x.all()}
+    points = pointwise(*parts[0][:2], shape) if set(_BY_POINT) & set(wanted.names) else None
+    kept = {name: x for name, x in points.kept.items() if not x.all()} if points else {}
 
     def labelled(found: Iterator[Chunk], leading: tuple[int, ...]) -> dict[str, Variables]:
         order: dict[str, list[str]] = {}  # A pytree sorts its keys.
@@ -103,15 +101,15 @@ def to_arviz(
         fitted = (
             (chunks.shifted(span, i * math.prod(shape)), found)
             for i, (member, key, _) in enumerate(parts)
-            for span, found in wanted.fitted(member, key, shape, total)
+            for span, found in wanted.fitted(member, key, shape)
         )
         data |= labelled(fitted, leading)
     if posterior.kind == "ensemble":  # That of a member is not the mixture's.
         data.get("sample_stats", {}).pop("log_q", None)
     count = min(total, PRIOR_DRAWS)
     data |= labelled(wanted.prior(prior_key, count), (1, count))
-    if "observed_data" in wanted.names:
-        own = {name: x[None] for name, x in values.items() if name in structure.names("observed")}
+    if points and "observed_data" in wanted.names:
+        own = {n: x[None] for n, x in points.values.items() if n in structure.names("observed")}
         data |= labelled(iter([(slice(0, 1), {"observed_data": own})]), ())
     data["constant_data"] = _constants(target, inputs)
 
@@ -125,6 +123,8 @@ def to_arviz(
     }
     if posterior.log_evidence is not None:
         attrs["log_evidence"] = posterior.log_evidence
+    if "interrupted" in posterior.details:
+        attrs["interrupted"] = float(posterior.details["interrupted"])
     if left_out:
         attrs["left_out"] = ", ".join(left_out)
     return _container(data, coords, attrs)
@@ -154,15 +154,6 @@ def _check_size(wanted: Groups, total: int, step: int, inputs: Mapping[str, Any]
     listed = ", ".join(f"{name} {x / 1e9:,.1f} GB" for name, x in sizes(total).items() if x >= 5e7)
     what, remedy = f"this model for ArviZ ({listed})", "name the `groups` and `sites` that you need"
     chunks.check_draws(total, lambda count: sum(sizes(count).values()), what, remedy, step)
-
-
-def _observed(share: Share, shape: tuple[int, int]) -> tuple[Any, Any]:
-    """Each likelihood site's value at a member's first draw, and which points no mask hides."""
-    member = share.posterior
-    positions, _ = draws_of(member, jax.random.split(share.rng_key, 3)[0], shape)
-    forward = on_training_data(member.target, linearization_center(member))
-    values, _, kept = observations(member.target, forward, positions)
-    return values, kept
 
 
 def _inputs(target: Target) -> dict[str, Any]:

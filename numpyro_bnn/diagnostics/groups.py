@@ -12,8 +12,9 @@ import numpy as np
 
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.layout import Layout
+from numpyro_bnn.core.sites import Site
 from numpyro_bnn.core.target import Target
-from numpyro_bnn.diagnostics.pointwise import Pointwise, point_shape
+from numpyro_bnn.diagnostics.pointwise import Pointwise
 from numpyro_bnn.posterior import Draws, Posterior, chunks, mixture
 from numpyro_bnn.posterior.forward import Forward, on_training_data
 from numpyro_bnn.posterior.mapping import Mapped
@@ -61,22 +62,12 @@ class Groups:
 
         found = {
             "posterior": size(self.sites, count),
-            "log_likelihood": sum(
-                count * math.prod(point_shape(sites[name])) * self._dtype(name, count).itemsize
-                for name in target.likelihood
-            ),
+            "log_likelihood": 8 * count * sum(_points(sites[name]) for name in target.likelihood),
             "posterior_predictive": size(observed, count),
             "prior": size(self.sites, min(count, PRIOR_DRAWS)),
             "prior_predictive": size(observed, min(count, PRIOR_DRAWS)),
         }
         return {name: x for name, x in found.items() if name in self.names}
-
-    def _dtype(self, name: str, count: int) -> np.dtype:
-        """That of a log-likelihood. LOO needs float64 for a class that every draw is sure of."""
-        site = self.target.structure.by_name[name]
-        is_large = not chunks.is_small(count * math.prod(point_shape(site)))
-        is_narrow = is_large and site.support != "discrete"
-        return self.target.temperature.dtype if is_narrow else np.dtype(np.float64)
 
     def _spans(self, count: int) -> list[slice]:
         structure = self.target.structure
@@ -85,30 +76,27 @@ class Groups:
         return chunks.spans(count, self.target.layout.size + 2 * numbers)
 
     def fitted(
-        self, member: Posterior, rng_key: jax.Array, shape: tuple[int, int], total: int
+        self, member: Posterior, rng_key: jax.Array, shape: tuple[int, int]
     ) -> Iterator[Chunk]:
-        """The groups of a member's draws, chain after chain. All the members give ``total``."""
+        """The groups of a member's draws, chain after chain."""
         target, (draw_key, forward_key, noise_key) = member.target, jax.random.split(rng_key, 3)
-        positions, stats = draws_of(member, draw_key, shape)
+        positions, stats = _draws(member, draw_key, shape)
         forward = partial(on_training_data, target, linearization_center(member))
+        points = pointwise(member, rng_key, shape) if "log_likelihood" in self.names else None
         for span in self._spans(len(positions)):
             keys = partial(chunks.keys_of, total=len(positions), span=span)
             vectors, found = positions[span], {}
             if "posterior" in self.names:
                 values = on_training_data(target).values
                 found["posterior"] = values(vectors, keys(forward_key), self.sites)
-            if "log_likelihood" in self.names:
-                each = Pointwise(target, forward(), vectors, keys(forward_key)).log_likelihood
-                found["log_likelihood"] = {
-                    name: x.astype(self._dtype(name, total), copy=False) for name, x in each.items()
-                }
+            if points:
+                found["log_likelihood"] = points.at(vectors, keys(forward_key))
             if "posterior_predictive" in self.names:
                 predictive = _predictive(target, forward, vectors, noise_key, keys)
                 found["posterior_predictive"] = predictive
             if "sample_stats" in self.names:
-                own, lines = {name: x[span] for name, x in stats.items()}, np.asarray(vectors)
-                lines = np.stack(np.split(lines, shape[0] if len(lines) == len(positions) else 1))
-                found["sample_stats"] = _with_densities(member, forward(), lines, own, draw_key)
+                own = {name: x[span] for name, x in stats.items()}
+                found["sample_stats"] = _with_densities(member, vectors, own, draw_key)
             yield span, found
 
     def prior(self, rng_key: jax.Array, count: int) -> Iterator[Chunk]:
@@ -128,7 +116,19 @@ class Groups:
             yield span, found
 
 
-def draws_of(
+def pointwise(member: Posterior, rng_key: jax.Array, shape: tuple[int, int]) -> Pointwise:
+    """The likelihood sites under the draws of `Groups.fitted`."""
+    draw_key, forward_key, _ = jax.random.split(rng_key, 3)
+    forward = on_training_data(member.target, linearization_center(member))
+    return Pointwise(member.target, forward, _draws(member, draw_key, shape)[0], forward_key)
+
+
+def _points(site: Site) -> int:
+    """The size of a site's log-likelihood under one draw, or else one that is no smaller."""
+    return math.prod(site.shape[: max(len(site.shape) - site.event_dim, 1)])
+
+
+def _draws(
     posterior: Posterior, rng_key: jax.Array, shape: tuple[int, int]
 ) -> tuple[chunks.Positions, dict[str, np.ndarray]]:
     """Positions and their stored statistics. A point is repeated, so its predictive has draws."""
@@ -146,31 +146,24 @@ def draws_of(
 
 
 def _with_densities(
-    posterior: Posterior, forward: Forward, lines: np.ndarray, stats: Any, rng_key: jax.Array
-) -> dict[str, np.ndarray]:
-    """Adds ``lp`` and ``log_q`` of positions that are given by chain and draw."""
+    posterior: Posterior, vectors: Any, stats: dict[str, Any], rng_key: jax.Array
+) -> dict[str, Any]:
+    """Adds ``lp`` and ``log_q``."""
     target, held = posterior.target, posterior.distribution
     if "potential_energy" in stats:
         stats["lp"] = -stats.pop("potential_energy")
-    elif forward.each_distribution(target.likelihood).plan.rows:
-        each = Mapped(_log_terms, target, target.likelihood)(np.concatenate(lines), rng_key)
-        totals = [np.reshape(x, (len(x), -1)).sum(axis=1, dtype=np.float64) for x in each]
-        stats["lp"] = np.sum(totals, axis=0).astype(each[0].dtype)
     else:
-        stats["lp"] = -np.concatenate([_energies(target, line) for line in lines])
+        each = jax.device_get(Mapped(_log_terms, target, target.likelihood)(vectors, rng_key))
+        totals = [x.sum(axis=tuple(range(1, x.ndim)), dtype=np.float64) for x in each]
+        stats["lp"] = np.sum(totals, axis=0).astype(each[0].dtype)
     if not isinstance(held, Draws):
-        stats["log_q"] = np.ravel(np.asarray(_log_prob(held, lines)))
+        stats["log_q"] = _log_prob(held, vectors)
     return stats
 
 
 @compiled
 def _log_prob(held: Any, vectors: jax.Array) -> jax.Array:
-    return jax.vmap(jax.vmap(held.log_prob))(vectors)
-
-
-@compiled
-def _energies(target: Target, vectors: jax.Array) -> jax.Array:
-    return jax.lax.map(lambda vector: target.energy(target.layout.unravel(vector)), vectors)
+    return jax.vmap(held.log_prob)(vectors)
 
 
 def _log_terms(target: Target, vector: jax.Array, _: jax.Array, names: tuple[str, ...]) -> Any:

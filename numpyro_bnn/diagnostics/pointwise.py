@@ -1,6 +1,5 @@
 """A posterior's fit to each of its training rows."""
 
-import math
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -46,68 +45,72 @@ def _observations(forward: Forward, vector: jax.Array, names: tuple[str, ...]) -
     return found
 
 
-def observations(target: Target, forward: Forward, vectors: Any) -> tuple[Any, Any, Any]:
-    """By likelihood site: its value at the first position, its mask, and which points that keeps."""
-    first = np.asarray(chunks.part_of(vectors, slice(0, 1)))[0]
-    found = jax.device_get(_observations(forward, first, target.likelihood))
-    values, masks = ({name: found[name][i] for name in target.likelihood} for i in (0, 1))
-    sites = target.structure.by_name
-    axes = {n: _axes_of_a_point(sites[n], values[n].ndim, x.ndim) for n, x in masks.items()}
-    return values, masks, {name: x.any(axis=axes[name]) for name, x in masks.items()}
-
-
-def point_shape(site: Site) -> tuple[int, ...]:
-    """The shape of a site's log-likelihood under one draw, or else one that is no smaller."""
-    return site.shape[: max(len(site.shape) - site.event_dim, 1)]
-
-
 class Pointwise:
     """The likelihood sites of a forward map, at some positions.
 
     Attributes:
         values: Each site's observed value.
         kept: Which of its points no mask hides.
-        log_likelihood: The untempered log density of each point, draws first. A point is one
-            element of the site's batch, or one row where an event spans the rows. That of an exact
-            GP is given all the other rows, and a sparse GP's residual is integrated out.
     """
 
     def __init__(self, target: Target, forward: Forward, vectors: Any, rng_key: jax.Array) -> None:
         self._target, self._forward, self._draws = target, forward, (vectors, rng_key)
-        each, count = forward.each_distribution(target.likelihood), len(vectors)
-        points = sum(math.prod(point_shape(target.structure.by_name[n])) for n in each.sites)
+        names, first = target.likelihood, np.asarray(chunks.part_of(vectors, slice(0, 1)))[0]
+        found = jax.device_get(_observations(forward, first, names))
+        self.values, self._masks = ({name: found[name][i] for name in names} for i in (0, 1))
+        self._axes = {
+            name: _axes_of_a_point(target.structure.by_name[name], self.values[name].ndim, x.ndim)
+            for name, x in self._masks.items()
+        }
+        self.kept = {name: x.any(axis=self._axes[name]) for name, x in self._masks.items()}
+
+    @cached_property
+    def log_likelihood(self) -> dict[str, np.ndarray]:
+        """The untempered log density of each point, draws first.
+
+        A point is one element of the site's batch, or one row where an event spans the rows. That
+        of an exact GP is given all the other rows, and a sparse GP's residual is integrated out.
+        """
+        points = sum(x.size for x in self.kept.values())
         what = f"the log-likelihood of {points:,} points"
-        chunks.check_draws(count, lambda n: 8 * n * points, what, "use fewer rows")
-        self.values, self._masks, self.kept = observations(target, forward, vectors)
-        self._moving = tuple(name for name in moving_observations(target) if name in each.sites)
+        chunks.check_draws(len(self._draws[0]), lambda n: 8 * n * points, what, "use fewer rows")
+        return self.at(*self._draws)
+
+    def at(self, vectors: Any, rng_key: jax.Array) -> dict[str, np.ndarray]:
+        """`log_likelihood` at other positions."""
+        names, count = self._target.likelihood, len(vectors)
+        spans = self._forward.each_distribution(names).spans(count)
+        is_all = len(spans) == 1 and vectors is self._draws[0]
         found = (
-            (span, self._of(chunks.part_of(vectors, span), chunks.keys_of(rng_key, count, span)))
-            for span in each.spans(count)
+            (x, self._of(chunks.part_of(vectors, x), chunks.keys_of(rng_key, count, x), is_all))
+            for x in spans
         )
         collected = chunks.collect(found, count)
-        self.log_likelihood: dict[str, Any] = {name: collected[name] for name in each.sites}
+        return {name: collected[name] for name in names}
 
     @cached_property
     def stacked(self) -> dict[str, Any]:
         """Each site's distributions."""
         return self._forward.distributions(*self._draws, self._target.likelihood)
 
-    def _of(self, vectors: Any, rng_key: jax.Array) -> dict[str, np.ndarray]:
+    @cached_property
+    def _moving(self) -> tuple[str, ...]:
+        return tuple(name for name in moving_observations(self._target) if name in self.values)
+
+    def _of(self, vectors: Any, rng_key: jax.Array, is_all: bool) -> dict[str, np.ndarray]:
         target, forward, size = self._target, self._forward, self._target.structure.num_residuals
-        names, totals = target.likelihood, {}
-        stacked = {} if size else forward.distributions(vectors, rng_key, names)
-        if stacked and len(vectors) == len(self._draws[0]):
-            self.stacked = stacked
+        names, totals, stacked = target.likelihood, {}, {}
+        if not size:
+            stacked = self.stacked if is_all else forward.distributions(vectors, rng_key, names)
         moved = forward.values(vectors, rng_key, self._moving) if self._moving else {}
         for name in names:
             value, mask, total = self.values[name], self._masks[name], -np.inf
             values = moved[name] if name in moved else value[None]
-            axes = _axes_of_a_point(target.structure.by_name[name], value.ndim, mask.ndim)
             for node, weight in zip(*nodes(size), strict=True) if size else [(None, 1.0)]:
                 fixed = replace(forward, noise="fixed", node=node)
                 found = fixed.distributions(vectors, rng_key, (name,)) if size else stacked
                 each = np.where(mask, _precise_log_probs(found[name], values), 0)
-                each = each.sum(axis=tuple(axis + 1 for axis in axes))
+                each = each.sum(axis=tuple(axis + 1 for axis in self._axes[name]))
                 total = np.logaddexp(total, each + np.log(weight)) if size else each
             totals[name] = total
         return totals

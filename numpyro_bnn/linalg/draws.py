@@ -19,7 +19,8 @@ class Draws:
     values: Any
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "values", np.asarray(self.values))
+        if not isinstance(self.values, np.memmap):
+            object.__setattr__(self, "values", np.asarray(self.values))
         if self.values.ndim != 3 or 0 in self.values.shape[:2]:
             raise ValueError(
                 f"`values` must have shape (chains, draws, size), got {self.values.shape}."

@@ -12,7 +12,7 @@ from numpyro_bnn.linalg import Distribution, Draws
 
 #: The most numbers in a chunk of draws: their positions and their results together.
 NUMBERS_AT_ONCE = 2**23
-#: Random positions come in blocks of this size, each with its key. Another size gives other draws.
+#: Random numbers come in blocks of this size. It is part of the generator: another gives others.
 BLOCK = 2**23
 
 

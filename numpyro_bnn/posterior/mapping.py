@@ -1,7 +1,7 @@
 """A function of one position at each of many, a chunk of draws and a window of rows at a time."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,14 @@ class Plan:
         """Its bytes."""
         return sum(x.size * x.dtype.itemsize for x in self.outputs)
 
+    @property
+    def numbers_at_once(self) -> int:
+        """The size of what one window gives."""
+        return sum(
+            x.size // self.rows * self.count if has_rows(x, self.rows) else x.size
+            for x in self.outputs
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Mapped:
@@ -81,36 +89,47 @@ class Mapped:
         )
 
     def __call__(self, vectors: Any, rng_key: jax.Array) -> Any:
-        """The results, stacked."""
+        """The results at ``vectors``, an array or `Positions`, stacked."""
         self.check(len(vectors))
-        return chunks.collect(self.by_chunks(vectors, rng_key), len(vectors))
+        return stack([(self, vectors, rng_key, slice(None))], len(vectors))
 
     def spans(self, count: int) -> list[slice]:
-        """The chunks of ``count`` positions."""
+        """The chunks of ``count`` positions whose results on all the rows are small."""
         return chunks.spans(count, self.subject.layout.size + self.plan.numbers)
 
     def by_chunks(self, vectors: Any, rng_key: jax.Array) -> Iterator[tuple[slice, Any]]:
-        """Each chunk's place among ``vectors``, an array or `Positions`, and its results."""
+        """Each of those chunks and its results, for a caller that does not keep them."""
         for span in self.spans(len(vectors)):
-            part, keys = chunks.part_of(vectors, span), chunks.keys_of(rng_key, len(vectors), span)
-            if self.plan.rows:
-                yield span, self._by_windows(jax.device_put(part), keys)
-            else:
-                yield span, _mapped(self.fn, self.subject, part, keys, self.sites)
+            keys = chunks.keys_of(rng_key, len(vectors), span)
+            yield span, self(chunks.part_of(vectors, span), keys)
 
-    def _by_windows(self, vectors: jax.Array, keys: jax.Array) -> Any:
-        plan, wholes = self.plan, []
-        for rows in chunks.cover(plan.rows, plan.count):
-            window = np.asarray(rows.start, np.int32), plan.rows, rows.stop - rows.start
-            found = _mapped(self.fn, self.subject, vectors, keys, self.sites, window)
+    def _pieces(self, vectors: Any, rng_key: jax.Array) -> Iterator[tuple[slice, Any, Any]]:
+        """The positions, the rows and the results of each call of the program."""
+        plan, total = self.plan, len(vectors)
+        for span in chunks.spans(total, self.subject.layout.size + plan.numbers_at_once):
+            part, keys = chunks.part_of(vectors, span), chunks.keys_of(rng_key, total, span)
+            if not plan.rows:
+                yield span, None, _mapped(self.fn, self.subject, part, keys, self.sites)
+                continue
+            part = jax.device_put(part)
+            for rows in chunks.cover(plan.rows, plan.count):
+                window = np.asarray(rows.start, np.int32), plan.rows, rows.stop - rows.start
+                yield span, rows, _mapped(self.fn, self.subject, part, keys, self.sites, window)
+
+
+def stack(jobs: Iterable[tuple[Mapped, Any, jax.Array, slice]], total: int) -> Any:
+    """The results of maps of one shape. Each has its positions, its key and its place in all."""
+    wholes: list[np.ndarray] = []
+    for mapped, vectors, rng_key, places in jobs:
+        plan = mapped.plan
+        for span, rows, found in mapped._pieces(vectors, rng_key):
+            if rows is None and span == slice(0, total):
+                return found
             parts, tree = jax.tree.flatten(found)
-            wholes = wholes or [
-                np.empty((len(vectors), *like.shape), x.dtype)
-                for like, x in zip(plan.outputs, parts, strict=True)
-            ]
+            wholes = wholes or [np.empty((total, *x.shape), x.dtype) for x in plan.outputs]
             for like, whole, part in zip(plan.outputs, wholes, parts, strict=True):
-                whole[np.s_[:, rows] if has_rows(like, plan.rows) else ...] = part
-        return jax.tree.unflatten(tree, wholes)
+                whole[places][(span, rows) if has_rows(like, plan.rows) else span] = part
+    return jax.tree.unflatten(tree, wholes)
 
 
 @compiled
@@ -126,14 +145,16 @@ def _plan(fn: Any, subject: Any, sites: tuple[str, ...], most: int) -> Plan:
     outputs = tuple(
         jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(program.results)
     )
-    unsliced = Window(program, -1)
-    best, least = Plan(outputs, 0, 0, unsliced.held), float("inf")
+    if program.largest < 2 * most:
+        return Plan(outputs, 0, 0, 0)
+    best, least = Plan(outputs, 0, 0, Window(program, 0).held), float("inf")
     for rows in sorted({x.shape[0] for x in outputs if x.shape and x.shape[0] > 1}, reverse=True):
         window = Window(program, rows)
-        # What stays whole is computed again for each window, which is therefore made no smaller.
-        size = max(most, window.whole)
-        if size < least and size < window.sliced and 2 * size <= max(unsliced.whole, window.sliced):
-            best, least = Plan(outputs, rows, rows * size // window.sliced, window.held), size
+        # What stays whole is computed again for each window, which must be large enough to pay.
+        size = max(most, 4 * window.whole)
+        if size < least and 2 * size <= window.sliced:
+            count = max(rows * size // window.sliced, 1)
+            best, least = Plan(outputs, rows, count, window.held), size
     return best
 
 

@@ -56,7 +56,7 @@ def draws(stacked: Any, shape: Shape, rng_key: jax.Array, count: int) -> Iterato
     if count < len(kept):
         rng = np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
         kept = np.sort(rng.choice(len(kept), count, replace=False))
-    if not chunks.is_small(repeats * width):  # The draws of a single component are too many.
+    if repeats * width > chunks.BLOCK:  # The draws of a single component are too many.
         owners, repeats = np.repeat(owners, repeats), 1
     for span in chunks.spans(len(owners), repeats * width):
         first, last = np.searchsorted(kept, [span.start * repeats, span.stop * repeats]).tolist()
@@ -67,7 +67,7 @@ def draws(stacked: Any, shape: Shape, rng_key: jax.Array, count: int) -> Iterato
 
 
 def by_rows(
-    fn: Callable[[Any, Shape, Any], Any], stacked: Any, shape: Shape, least_draws: int = 1
+    fn: Callable[[Any, Shape, Any], Any], stacked: Any, shape: Shape, num_draws: int = 0
 ) -> np.ndarray:
     """``fn(part, its shape, its index among the rows)``, whose result has the rows first.
 
@@ -75,12 +75,13 @@ def by_rows(
         fn: Sees all the components of some rows.
         stacked: The components.
         shape: The shape of one's value.
-        least_draws: How many draws ``fn`` makes of each row, if there are fewer components.
+        num_draws: How many random draws ``fn`` makes of each row. The parts are then blocks.
     """
-    numbers = max(count_of(stacked), least_draws) * width_of(stacked, shape)
-    family, held = _family(stacked)
+    numbers = max(count_of(stacked), num_draws) * width_of(stacked, shape)
+    most = chunks.BLOCK if num_draws else chunks.NUMBERS_AT_ONCE
     depth = len(shape) - stacked.event_dim
-    if chunks.is_small(numbers) or family is None or depth < 1:
+    family, held = _family(stacked) if numbers > most and depth > 0 else (None, {})
+    if family is None:
         what = f"Ranking {type(stacked).__name__} draws of shape {shape}"
         check_memory(16.0 * numbers, what, "Predict fewer rows at a time.")
         return np.asarray(fn(stacked, shape, ...))
@@ -95,12 +96,12 @@ def by_rows(
         part = _rebuilt(family, held | {name: held[name][:, rows] for name in cut})
         return np.asarray(fn(part, (rows.stop - rows.start, *shape[1:]), rows))
 
-    spans = chunks.spans(shape[0], numbers // shape[0])
+    spans = chunks.cover(shape[0], most * shape[0] // numbers)
     return chunks.collect(((rows, at(rows)) for rows in spans), shape[0])
 
 
 def _family(stacked: Any) -> tuple[Any, dict[str, Any]]:
-    """A type and the parameters that build it; None for one that holds others, as a mixture does."""
+    """A type and the parameters that build it; None for one that holds others, like a mixture."""
     if isinstance(stacked, dist.Normal):
         return dist.Normal, {"loc": stacked.loc, "scale": stacked.scale}
     if isinstance(stacked, dist.Delta):
@@ -124,5 +125,5 @@ def quantiles(stacked: Any, shape: Shape, levels: np.ndarray) -> np.ndarray:
     def of_rows(part: Any, shape: Shape, _: Any) -> np.ndarray:
         return np.moveaxis(np.asarray(mixture.quantiles(part, shape, levels)), 0, -1)
 
-    least = 1 if isinstance(stacked, mixture.WITH_CDF) else mixture.QUANTILE_DRAWS
-    return np.moveaxis(by_rows(of_rows, stacked, shape, least), -1, 0)
+    count = 0 if isinstance(stacked, mixture.WITH_CDF) else mixture.QUANTILE_DRAWS
+    return np.moveaxis(by_rows(of_rows, stacked, shape, count), -1, 0)

@@ -28,8 +28,7 @@ from numpyro_bnn.posterior.inputs import bind_inputs, local_latents
 from numpyro_bnn.posterior.logits import probit_prediction
 from numpyro_bnn.posterior.prediction import Prediction
 from numpyro_bnn.posterior.processes import explain_gaps, needs_joint_draws
-from numpyro_bnn.posterior.sampling import sample_sites
-from numpyro_bnn.posterior.shares import as_member, distributions, shares, split_count
+from numpyro_bnn.posterior.shares import as_member, distributions, sample_sites, shares, split_count
 
 _FORMS = {Dense: "dense", Diagonal: "diagonal", LowRank: "low-rank"}
 

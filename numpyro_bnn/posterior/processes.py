@@ -25,8 +25,9 @@ def needs_joint_draws(inputs: Inputs, share: Share) -> bool:
 def explain_gaps(parts: list[Share], forward: Forward) -> ModelError:
     """The error for a prediction by a model with GPs that is not finite."""
     for share in parts:
-        own, vectors, _ = share.draw(forward)
-        for vector in np.asarray(vectors):
+        own, vectors, _ = share.lazily(forward)
+        for i in range(len(vectors)):
+            vector = np.asarray(vectors[i : i + 1])[0]
             position = own.params | own.layout.unravel(vector)
             if error := fatal_error(own.call, position, dict(own.sizes)):
                 return error

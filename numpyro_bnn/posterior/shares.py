@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import numpy as np
 
-from numpyro_bnn.core.options import as_key, check_count
-from numpyro_bnn.posterior.chunks import Positions, collect, shifted
-from numpyro_bnn.posterior.forward import Forward
+from numpyro_bnn.core.options import as_key, check_count, chosen_names
+from numpyro_bnn.posterior.chunks import Positions, is_small, part_of
+from numpyro_bnn.posterior.forward import Forward, on_training_data
+from numpyro_bnn.posterior.mapping import stack
 
 if TYPE_CHECKING:
     from numpyro_bnn.posterior.posterior import Posterior
@@ -67,10 +69,41 @@ def shares(posterior: Posterior, rng_key: jax.Array, num_samples: int | None) ->
 def distributions(parts: list[Share], forward: Forward, name: str, linearize: bool | None) -> Any:
     """A site's distributions under the draws of all the shares, in their order."""
 
-    def chunks() -> Iterator[tuple[slice, Any]]:
-        for i, share in enumerate(parts):
-            own, vectors, rng_key = share.lazily(forward, linearize)
-            for span, found in own.each_distribution((name,)).by_chunks(vectors, rng_key):
-                yield shifted(span, i * share.num_samples), found[name]
+    def job(index: int) -> Any:
+        (own, vectors, rng_key), count = (
+            parts[index].lazily(forward, linearize),
+            parts[0].num_samples,
+        )
+        places = slice(index * count, (index + 1) * count)
+        return own.each_distribution((name,)), vectors, rng_key, places
 
-    return collect(chunks(), len(parts) * parts[0].num_samples)
+    return stack(map(job, range(len(parts))), len(parts) * parts[0].num_samples)[name]
+
+
+def sample_sites(
+    posterior: Posterior, rng_key: jax.Array, num_samples: int, sites: Collection[str] | None
+) -> dict[str, Any]:
+    """See `Posterior.sample`. Members that have their own ``param`` sites take turns."""
+    check_count("num_samples", num_samples)
+    target, rng_key, num_samples = posterior.target, as_key(rng_key), int(num_samples)
+    arrays = [name for name, x in target.params.items() if hasattr(x, "shape")]
+    valid = (*target.structure.names("latent", "deterministic"), *arrays)
+    names, forward = chosen_names("sites", sites, valid), on_training_data(target)
+    each = forward.each_value(names)
+    each.check(num_samples, "name the `sites` that you need")
+    takes_turns = posterior.kind == "ensemble" and target.params
+    parts = [Share(posterior, rng_key, num_samples)]
+    parts = shares(posterior, rng_key, num_samples) if takes_turns else parts
+
+    def job(index: int) -> Any:
+        member, key, count = parts[index]
+        own = as_member(forward, member, False).each_value(names) if takes_turns else each
+        vectors = Positions.drawn(member.distribution, key, count)
+        return own, vectors, key, slice(index, None, len(parts))
+
+    values = stack(map(job, range(len(parts))), len(parts) * parts[0].num_samples)
+    place = jax.device_put if is_small(num_samples * each.plan.numbers) else np.asarray
+    return {
+        n: jax.tree.map(lambda x: place(part_of(x, slice(0, num_samples))), values[n])
+        for n in names
+    }

@@ -5,6 +5,7 @@ then pushed back through the operations for as far as `axes` allows. Whatever mi
 over them or a Cholesky factor does, is computed whole, so the result is that of the program itself.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -25,6 +26,8 @@ _CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+#: These read a part of their input alone.
+_PICKING = {"gather", "slice", "dynamic_slice"}
 #: The compiler may fuse any other result away.
 _HELD = {"dot_general", "conv_general_dilated", "cholesky", "triangular_solve"}
 
@@ -46,6 +49,7 @@ class Program:
 
     Attributes:
         results: The shape and dtype of each of its outputs, in their pytree.
+        largest: The most numbers that pass through one step.
     """
 
     def __init__(self, fn: Callable[..., Any], *args: Any) -> None:
@@ -57,16 +61,21 @@ class Program:
             given = dict(zip(places, arrays, strict=True))
             return fn(*tree.unflatten([given.get(i, x) for i, x in enumerate(leaves)]))
 
-        inputs = [leaves[i] for i in places]
-        like = [jax.ShapeDtypeStruct(x.shape, x.dtype) if is_rows(x) else x for x in inputs]
-        nested, self.results = jax.make_jaxpr(of_arrays, return_shape=True)(like)
-        self.closed = jax.make_jaxpr(lambda arrays: _inlined(nested, arrays))(like)
-        self.inputs = dict(zip(map(id, self.closed.jaxpr.invars), inputs, strict=True))
+        self.inputs = [leaves[i] for i in places]
+        like = [jax.ShapeDtypeStruct(x.shape, x.dtype) if is_rows(x) else x for x in self.inputs]
+        self._like = like
+        self._nested, self.results = jax.make_jaxpr(of_arrays, return_shape=True)(like)
+        self.largest = max(map(_traffic, self._nested.jaxpr.eqns), default=0)
+
+    @functools.cached_property
+    def closed(self) -> Any:
+        """Its jaxpr, with no nested calls and nothing that the outputs do not need."""
+        return jax.make_jaxpr(lambda arrays: _inlined(self._nested, arrays))(self._like)
 
 
 def has_rows(output: Any, rows: int) -> bool:
-    """Whether a `Window` of that many rows slices this output."""
-    return output.shape[:1] == (rows,)
+    """Whether a `Window` of that many rows slices this output. One of no rows slices none."""
+    return rows > 0 and output.shape[:1] == (rows,)
 
 
 class Window:
@@ -110,7 +119,8 @@ class Window:
     def __call__(self, start: Any, count: int) -> Any:
         """The program's results, with ``count`` rows from ``start`` in each that has rows."""
         closed, inputs = self._program.closed, self._program.inputs
-        given = dict(zip(map(id, closed.jaxpr.constvars), closed.consts, strict=True)) | inputs
+        variables = map(id, (*closed.jaxpr.constvars, *closed.jaxpr.invars))
+        given = dict(zip(variables, (*closed.consts, *inputs), strict=True))
         known: dict[tuple[int, int | None], Any] = {}
 
         def read(var: Any, axis: int | None) -> Any:
@@ -130,14 +140,13 @@ class Window:
 
         for eqn, axis, axes in reversed(self._steps):
             if _takes_rows(eqn) and axes[0] is None and is_rows(given.get(id(eqn.invars[0]))):
-                source, indices = given[id(eqn.invars[0])], read(eqn.invars[1], axes[1])
-                known[id(eqn.outvars[0]), axis] = source[indices[:, 0].clip(0, len(source) - 1)]
-                continue
+                operands = _taken(eqn, given[id(eqn.invars[0])], read(eqn.invars[1], axes[1]))
+            else:
+                operands = tuple(map(read, eqn.invars, axes))
             params = eqn.params
             if axis is not None:
                 length = eqn.outvars[0].aval.shape[axis] // self._rows * count
                 params = sliced_params(eqn, axis, axes, length)
-            operands = map(read, eqn.invars, axes)
             with eqn.ctx.manager:
                 found = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
             found = found if eqn.primitive.multiple_results else [found]
@@ -159,9 +168,19 @@ def _takes_rows(eqn: Any) -> bool:
     )
 
 
+def _taken(eqn: Any, source: Rows, indices: jax.Array) -> tuple[Any, ...]:
+    """The rows that such a step reads, and indices into them. One that would fill still does."""
+    inside = indices.clip(0, len(source) - 1)
+    own = jnp.arange(len(indices), dtype=indices.dtype)[:, None]
+    if eqn.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
+        own = jnp.where(inside == indices, own, len(indices))
+    return source[inside[:, 0]], own
+
+
 def _traffic(eqn: Any) -> int:
-    """The size of an equation's largest value. One in a loop counts for each of its turns."""
+    """The size of the largest value that an equation reads or writes, at each turn of a loop."""
     inner = [_traffic(x) for jaxpr in jaxprs_in_params(eqn.params) for x in jaxpr.eqns]
-    own = [math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars]
+    read = () if eqn.primitive.name in _PICKING else eqn.invars
+    own = [math.prod(getattr(var.aval, "shape", ())) for var in (*read, *eqn.outvars)]
     turns = eqn.params["length"] if eqn.primitive.name == "scan" else 1
     return max([*own, turns * max(inner, default=0)])
