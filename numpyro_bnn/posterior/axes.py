@@ -5,9 +5,18 @@ An operation that is not listed here is computed whole, so a gap costs memory an
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-#: For each input, the axis along which it is sliced, or None if it is needed whole.
+
+class Cut(NamedTuple):
+    """Where an array has its rows: ``axis`` flattens the three axes (outer, rows, any length)."""
+
+    axis: int
+    outer: int = 1
+
+
+#: For each input, where it is sliced, or None if it is needed whole.
+Cuts = list[Cut | None]
 Axes = list[int | None]
 
 _ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
@@ -30,21 +39,21 @@ _SHAPES = {
 }
 
 
-def input_axes(eqn: Any, axis: int, rows: int) -> Axes | None:
-    """How to slice the inputs for a slice of the outputs along ``axis``; None if there is no way.
-
-    Every sliced axis has a multiple of ``rows`` entries, of which a slice takes the same share.
-    """
+def input_cuts(eqn: Any, cut: Cut, rows: int) -> Cuts | None:
+    """How to slice the inputs for some of the outputs' ``rows``; None if there is no way."""
+    if eqn.primitive.name == "reshape":
+        return _reshape(eqn, cut, rows)
     rule = _RULES.get(eqn.primitive.name)
-    return rule and rule(eqn, axis, rows)
+    axes = rule and rule(eqn, cut.axis)
+    return axes and [None if axis is None else Cut(axis, cut.outer) for axis in axes]
 
 
-def sliced_params(eqn: Any, axis: int, axes: Axes, length: int) -> dict[str, Any]:
+def sliced_params(eqn: Any, axis: int, cuts: Cuts, length: int) -> dict[str, Any]:
     """The equation's parameters for outputs that have ``length`` entries along ``axis``."""
     name, params = eqn.primitive.name, eqn.params
     key, place = _SHAPES.get(name), axis
-    if name == "gather" and axis in params["dimension_numbers"].offset_dims:
-        key, place = "slice_sizes", axes[0] or 0
+    if name == "gather" and cuts[0] and axis in params["dimension_numbers"].offset_dims:
+        key, place = "slice_sizes", cuts[0].axis
     if key is None:
         return params
     return params | {key: (*params[key][:place], length, *params[key][place + 1 :])}
@@ -58,7 +67,7 @@ def _without(ndim: int, *dropped: int) -> list[int]:
     return [axis for axis in range(ndim) if axis not in dropped]
 
 
-def _elementwise(eqn: Any, axis: int, rows: int) -> Axes:
+def _elementwise(eqn: Any, axis: int) -> Axes:
     length = eqn.outvars[0].aval.shape[axis]
     return [axis if x.aval.shape[axis : axis + 1] == (length,) else None for x in eqn.invars]
 
@@ -66,8 +75,8 @@ def _elementwise(eqn: Any, axis: int, rows: int) -> Axes:
 def _if(leaves_alone: Callable[[Any, dict[str, Any], int], bool]) -> Any:
     """The rule of an operation that works along some axes, and entry by entry along the others."""
 
-    def rule(eqn: Any, axis: int, rows: int) -> Axes | None:
-        return _elementwise(eqn, axis, rows) if leaves_alone(eqn, eqn.params, axis) else None
+    def rule(eqn: Any, axis: int) -> Axes | None:
+        return _elementwise(eqn, axis) if leaves_alone(eqn, eqn.params, axis) else None
 
     return rule
 
@@ -81,47 +90,52 @@ def _does_not_pool(eqn: Any, params: dict[str, Any], axis: int) -> bool:
     return all(params[key][axis] == 1 for key in keys) and not any(params["padding"][axis])
 
 
-def _reducing(eqn: Any, axis: int, rows: int) -> Axes:
+def _reducing(eqn: Any, axis: int) -> Axes:
     dropped = eqn.params["dimensions" if eqn.primitive.name == "squeeze" else "axes"]
     return [_without(len(_shape(eqn)), *dropped)[axis]]
 
 
-def _stack(eqn: Any, axis: int, rows: int) -> Axes | None:
+def _stack(eqn: Any, axis: int) -> Axes | None:
     new = eqn.params["axis"]
     return None if axis == new else [axis - (axis > new)] * len(eqn.invars)
 
 
-def _broadcast(eqn: Any, axis: int, rows: int) -> Axes:
+def _broadcast(eqn: Any, axis: int) -> Axes:
     places = list(eqn.params["broadcast_dimensions"])
     is_own = axis in places and _shape(eqn)[places.index(axis)] > 1
     return [places.index(axis) if is_own else None]
 
 
-def _reshape(eqn: Any, axis: int, rows: int) -> Axes | None:
-    before, shape = math.prod(eqn.outvars[0].aval.shape[:axis]), _shape(eqn)
-    found = [i for i, n in enumerate(shape) if math.prod(shape[:i]) == before and n % rows == 0]
-    return [found[0]] if found and eqn.params["dimensions"] is None else None
+def _reshape(eqn: Any, cut: Cut, rows: int) -> Cuts | None:
+    before, shape = math.prod(eqn.outvars[0].aval.shape[: cut.axis]) * cut.outer, _shape(eqn)
+    if eqn.params["dimensions"] is not None or 0 in shape:
+        return None
+    for axis, length in enumerate(shape):
+        outer, rest = divmod(before, math.prod(shape[:axis]))
+        if not rest and length % (outer * rows) == 0:
+            return [Cut(axis, outer)]
+    return None
 
 
-def _product(eqn: Any, axis: int, rows: int) -> Axes:
+def _product(eqn: Any, axis: int) -> Axes:
     summed, batch = eqn.params["dimension_numbers"]
     left, right = (_without(len(_shape(eqn, i)), *summed[i], *batch[i]) for i in (0, 1))
     pairs = [*zip(*batch, strict=True), *((i, None) for i in left), *((None, i) for i in right)]
     return list(pairs[axis])
 
 
-def _convolution(eqn: Any, axis: int, rows: int) -> Axes | None:
+def _convolution(eqn: Any, axis: int) -> Axes | None:
     numbers = eqn.params["dimension_numbers"]
     is_batch = axis == numbers.out_spec[0] and eqn.params["batch_group_count"] == 1
     return [numbers.lhs_spec[0], None] if is_batch else None
 
 
-def _solve(eqn: Any, axis: int, rows: int) -> Axes | None:
+def _solve(eqn: Any, axis: int) -> Axes | None:
     free = len(_shape(eqn, 1)) - (1 if eqn.params["left_side"] else 2)
     return [None, axis] if axis == free else None
 
 
-def _gather(eqn: Any, axis: int, rows: int) -> Axes | None:
+def _gather(eqn: Any, axis: int) -> Axes | None:
     numbers, shape = eqn.params["dimension_numbers"], _shape(eqn)
     paired = numbers.operand_batching_dims
     if axis not in numbers.offset_dims:
@@ -134,6 +148,7 @@ def _gather(eqn: Any, axis: int, rows: int) -> Axes | None:
     return [own, None] if is_whole else None
 
 
+#: Each follows one axis, along which its operation works entry by entry.
 _RULES: dict[str, Any] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
     **dict.fromkeys(_CUMULATIVE.split(), _if(lambda _, p, axis: axis != p["axis"])),
@@ -145,11 +160,11 @@ _RULES: dict[str, Any] = {
     "conv_general_dilated": _convolution,
     "dot_general": _product,
     "gather": _gather,
+    "optimization_barrier": _if(lambda eqn, *_: len({x.aval.shape for x in eqn.invars}) == 1),
     "pad": _if(lambda _, p, axis: not any(p["padding_config"][axis])),
-    "reshape": _reshape,
     "rev": _if(lambda _, p, axis: axis not in p["dimensions"]),
     "stack": _stack,
-    "transpose": lambda eqn, axis, _: [eqn.params["permutation"][axis]],
+    "transpose": lambda eqn, axis: [eqn.params["permutation"][axis]],
     "triangular_solve": _solve,
-    "unstack": lambda eqn, axis, _: [axis + (axis >= eqn.params["axis"])],
+    "unstack": lambda eqn, axis: [axis + (axis >= eqn.params["axis"])],
 }

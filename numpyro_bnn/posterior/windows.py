@@ -17,7 +17,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from numpyro_bnn.core.interpret import Values, live_equations
 from numpyro_bnn.core.sources import Rows, is_rows
-from numpyro_bnn.posterior.axes import Axes, input_axes, sliced_params
+from numpyro_bnn.posterior.axes import Cut, Cuts, input_cuts, sliced_params
 
 #: The operations that only call a program, with the parameter that holds it.
 _CALLS = {
@@ -89,70 +89,77 @@ class Window:
 
     def __init__(self, program: Program, rows: int) -> None:
         self._program, self._rows, jaxpr = program, rows, program.closed.jaxpr
-        self._outputs = [(x, 0 if has_rows(x.aval, rows) else None) for x in jaxpr.outvars]
-        self._steps: list[tuple[Any, int | None, Axes]] = []
+        self._outputs = [(x, Cut(0) if has_rows(x.aval, rows) else None) for x in jaxpr.outvars]
+        self._steps: list[tuple[Any, Cut | None, Cuts]] = []
         self.sliced = self.whole = self.held = 0
-        wanted: dict[int, set[int | None]] = defaultdict(set)
-        for var, axis in self._outputs:
-            wanted[id(var)].add(axis)
+        wanted: dict[int, set[Cut | None]] = defaultdict(set)
+        for var, cut in self._outputs:
+            wanted[id(var)].add(cut)
         for eqn in reversed(jaxpr.eqns):
-            asked = {axis for var in eqn.outvars for axis in wanted[id(var)]}
-            ways = {axis: None if axis is None else input_axes(eqn, axis, rows) for axis in asked}
+            asked = {cut for var in eqn.outvars for cut in wanted[id(var)]}
+            ways = {cut: cut and input_cuts(eqn, cut, rows) for cut in sorted(asked, key=str)}
             if not all(ways.values()):  # Any slices are then cut from the whole.
                 ways = {None: [None] * len(eqn.invars)}
-            for axis, axes in ways.items():
-                self._add(eqn, axis, axes or [])
-                for var, own in zip(eqn.invars, axes or [], strict=True):
+            for cut, cuts in ways.items():
+                self._add(eqn, cut, cuts or [])
+                for var, own in zip(eqn.invars, cuts or [], strict=True):
                     wanted[id(var)].add(own)
 
-    def _add(self, eqn: Any, axis: int | None, axes: Axes) -> None:
-        self._steps.append((eqn, axis, axes))
-        if axis is None:
+    def _add(self, eqn: Any, cut: Cut | None, cuts: Cuts) -> None:
+        self._steps.append((eqn, cut, cuts))
+        if cut is None:
             self.whole = max(self.whole, _traffic(eqn))
             if eqn.primitive.name in _HELD:
                 result = eqn.outvars[0].aval
                 self.held = max(self.held, result.size * result.dtype.itemsize)
         else:
-            cut = [var for var, own in zip(eqn.invars, axes, strict=True) if own is not None]
-            self.sliced = max(self.sliced, *(var.aval.size for var in (*cut, *eqn.outvars)))
+            inputs = [var for var, own in zip(eqn.invars, cuts, strict=True) if own]
+            self.sliced = max(self.sliced, *(var.aval.size for var in (*inputs, *eqn.outvars)))
+
+    def _slice(self, value: Any, cut: Cut, start: Any, count: int) -> Any:
+        (axis, outer), shape = cut, value.shape
+        inner = shape[axis] // (outer * self._rows)
+        if is_rows(value) and cut == Cut(0):
+            return value[start * inner + jnp.arange(count * inner)]
+        split = jnp.reshape(
+            _whole(value), (*shape[:axis], outer, self._rows * inner, *shape[axis + 1 :])
+        )
+        part = jax.lax.dynamic_slice_in_dim(split, start * inner, count * inner, axis + 1)
+        return jax.lax.collapse(part, axis, axis + 2)
 
     def __call__(self, start: Any, count: int) -> Any:
         """The program's results, with ``count`` rows from ``start`` in each that has rows."""
         closed, inputs = self._program.closed, self._program.inputs
-        variables = map(id, (*closed.jaxpr.constvars, *closed.jaxpr.invars))
-        given = dict(zip(variables, (*closed.consts, *inputs), strict=True))
-        known: dict[tuple[int, int | None], Any] = {}
+        variables = (*closed.jaxpr.constvars, *closed.jaxpr.invars)
+        known: dict[tuple[int, Cut | None], Any] = {
+            (id(var), None): x for var, x in zip(variables, (*closed.consts, *inputs), strict=True)
+        }
 
-        def read(var: Any, axis: int | None) -> Any:
-            if (id(var), axis) not in known:
-                known[id(var), axis] = cut(var, axis)
-            return known[id(var), axis]
+        def read(var: Any, cut: Cut | None) -> Any:
+            if isinstance(var, Literal):
+                known[id(var), None] = var.val
+            if cut and (id(var), cut) not in known:
+                known[id(var), cut] = self._slice(known[id(var), None], cut, start, count)
+            return known[id(var), cut]
 
-        def cut(var: Any, axis: int | None) -> Any:
-            if axis is None:
-                value = var.val if isinstance(var, Literal) else given[id(var)]
-                return value.whole() if is_rows(value) else value
-            stride = var.aval.shape[axis] // self._rows
-            if axis == 0 and is_rows(source := given.get(id(var))):
-                return source[start * stride + jnp.arange(count * stride)]  # type: ignore[index]
-            whole = read(var, None)
-            return jax.lax.dynamic_slice_in_dim(whole, start * stride, count * stride, axis)
-
-        for eqn, axis, axes in reversed(self._steps):
-            if _takes_rows(eqn) and axes[0] is None and is_rows(given.get(id(eqn.invars[0]))):
-                operands = _taken(eqn, given[id(eqn.invars[0])], read(eqn.invars[1], axes[1]))
-            else:
-                operands = tuple(map(read, eqn.invars, axes))
-            params = eqn.params
-            if axis is not None:
-                length = eqn.outvars[0].aval.shape[axis] // self._rows * count
-                params = sliced_params(eqn, axis, axes, length)
+        for eqn, cut, cuts in reversed(self._steps):
+            operands, params = list(map(read, eqn.invars, cuts)), eqn.params
+            if _takes_rows(eqn) and is_rows(operands[0]):
+                operands = _taken(eqn, *operands)
+            if cut:
+                length = eqn.outvars[0].aval.shape[cut.axis] // self._rows * count
+                params = sliced_params(eqn, cut.axis, cuts, length)
+            params = eqn.primitive.get_bind_params(params)
             with eqn.ctx.manager:
-                found = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
+                found = eqn.primitive.bind(*map(_whole, operands), **params)
             found = found if eqn.primitive.multiple_results else [found]
-            known |= {(id(var), axis): x for var, x in zip(eqn.outvars, found, strict=True)}
-        outputs = [read(var, axis) for var, axis in self._outputs]
+            known |= {(id(var), cut): x for var, x in zip(eqn.outvars, found, strict=True)}
+        outputs = [_whole(read(var, cut)) for var, cut in self._outputs]
         return jax.tree.unflatten(jax.tree.structure(self._program.results), outputs)
+
+
+def _whole(value: Any) -> Any:
+    return value.whole() if is_rows(value) else value
 
 
 def _takes_rows(eqn: Any) -> bool:
@@ -168,13 +175,13 @@ def _takes_rows(eqn: Any) -> bool:
     )
 
 
-def _taken(eqn: Any, source: Rows, indices: jax.Array) -> tuple[Any, ...]:
+def _taken(eqn: Any, source: Rows, indices: jax.Array) -> list[Any]:
     """The rows that such a step reads, and indices into them. One that would fill still does."""
     inside = indices.clip(0, len(source) - 1)
     own = jnp.arange(len(indices), dtype=indices.dtype)[:, None]
     if eqn.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
         own = jnp.where(inside == indices, own, len(indices))
-    return source[inside[:, 0]], own
+    return [source[inside[:, 0]], own]
 
 
 def _traffic(eqn: Any) -> int:
