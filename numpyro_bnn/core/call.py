@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_bnn.core import sources
+from numpyro_bnn.core import backend, sources
 from numpyro_bnn.core.compiled import Static, is_numeric
 from numpyro_bnn.core.encoding import EncodedModel
 from numpyro_bnn.core.sharded import from_devices
@@ -100,6 +100,7 @@ class Arguments:
         kwargs: Its keyword arguments.
         columns: For tables, the columns that each must have, by argument name.
         given: As for `Call`.
+        encoded: Whether an `EncodedModel` has translated them already.
     """
 
     def __init__(
@@ -109,12 +110,14 @@ class Arguments:
         kwargs: Mapping[str, Any] | None,
         columns: Mapping[str, tuple[Any, ...]] | None = None,
         given: Call | None = None,
+        *,
+        encoded: bool = False,
     ) -> None:
         if not callable(model):
             raise ValueError(f"`model` must be a NumPyro model function, got {type(model)}.")
         kwargs = dict(kwargs or {})
         _check_signature(model, args, kwargs)
-        if isinstance(model, EncodedModel):
+        if isinstance(model, EncodedModel) and not encoded:
             args, kwargs = model.encode(*args, **kwargs), {}
         positional, self._training = positional_names(model, len(args)), given
         paths, self._treedef = jax.tree.flatten_with_path(
@@ -256,8 +259,8 @@ def _to_device(leaf: Any) -> Any:
     # A copy, so that a posterior is not changed by later writes to the user's array.
     if isinstance(leaf, jax.Array | Rows):
         return leaf
-    array = np.array(leaf)
+    array = np.asarray(leaf)
     is_integer, dtype = array.dtype.kind in "iu", jax.dtypes.canonicalize_dtype(array.dtype)
     if is_integer and dtype != array.dtype and np.any(array.astype(dtype) != array):
         array = array.astype(float)  # Such as timestamps, which 32 bits would wrap around.
-    return jax.device_put(array)
+    return backend.device_copy(array)

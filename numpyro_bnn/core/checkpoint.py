@@ -71,6 +71,8 @@ class Checkpoint:
         for count in saved:  # Only some processes got so far.
             if count > done:
                 (self._folder / f"state-{count}.npz").unlink()
+        for path in self._folder.glob(".state-*.partial"):
+            path.unlink()
         shapes, treedef = jax.tree.flatten(self._shapes)
         for i, shape in enumerate(shapes):
             opened = _old_array if done else _new_array
@@ -88,11 +90,7 @@ class Checkpoint:
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise _damaged(path, error) from None
         if identity != self._identity:
-            raise ValueError(
-                f"The checkpoint in {self._folder} is of another fit: the model, data, key, "
-                "method, options, mesh or a library's version differs. Repeat the first call "
-                "exactly, or give `checkpoint` another folder."
-            )
+            raise setting.mismatch(self._folder)
         return found
 
     @property

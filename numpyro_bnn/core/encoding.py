@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from numpyro_bnn.core.sources import is_rows
+
 
 class EncodedModel(ABC):
     """A NumPyro model ``model(x, y=None)`` that takes data as its user has it.
@@ -15,7 +17,8 @@ class EncodedModel(ABC):
     """
 
     def __call__(self, x: Any, y: Any = None) -> Any:
-        return self.forward(*self.encode(x, y))
+        x, y = self.encode(x, y)
+        return self.forward(np.asarray(x) if is_rows(x) else x, y)
 
     def encode(self, x: Any, y: Any = None) -> tuple[Any, Any]:
         """Returns the arguments of `forward`."""
@@ -23,7 +26,7 @@ class EncodedModel(ABC):
 
     @abstractmethod
     def encode_inputs(self, x: Any) -> Any:
-        """Returns ``x`` as a numeric array, rows first."""
+        """Returns ``x`` as a numeric array or `Rows`, rows first."""
 
     @abstractmethod
     def encode_targets(self, y: Any) -> Any:

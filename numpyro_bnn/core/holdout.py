@@ -14,6 +14,7 @@ from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.data_checks import check_data
 from numpyro_bnn.core.probe import settle_start
 from numpyro_bnn.core.sites import Inspection, ModelError, inspect_arguments, inspect_call
+from numpyro_bnn.core.sources import Stored
 from numpyro_bnn.core.target import Target
 
 
@@ -38,8 +39,12 @@ def split(target: Target, share: float, rng_key: jax.Array) -> tuple[Target, Tar
     order = np.random.default_rng(np.asarray(jax.random.key_data(rng_key))).permutation(size)
 
     def part(chosen: np.ndarray) -> Target:
+        chosen, arrays = np.sort(chosen), dict(target.call.arrays)
+        for name in names:
+            array = arrays[name]
+            arrays[name] = array.subset(chosen) if isinstance(array, Stored) else array[chosen]
         try:
-            inspection = inspect_call(target.call.take(names, np.sort(chosen)))
+            inspection = inspect_call(replace(target.call, arrays=arrays))
         except Exception as error:  # The model's own code may raise anything.
             raise ModelError(f"The model fails on {len(chosen)} of its rows: {error}") from error
         if rows.row_plates(inspection.structure, size):

@@ -43,11 +43,25 @@ class Setting:
 
     def next_path(self, kind: str) -> Path | None:
         """A place in the folder. A fit that is run again asks for the same ones in turn."""
-        return self.folder and self.folder / f"{next(self._count)}-{kind}"
+        if self.folder is None:
+            return None
+        path = self.folder / f"{(number := next(self._count))}-{kind}"
+        if any(other != path for other in self.folder.glob(f"{number}-*")):
+            raise mismatch(self.folder)
+        return path
 
     def within(self, folder: Path | None, **changes: Any) -> "Setting":
         """The setting of a part that has its own folder."""
         return replace(self, folder=folder, _count=itertools.count(), **changes)
+
+
+def mismatch(folder: Path) -> ValueError:
+    """The error for a folder that another fit has written to."""
+    return ValueError(
+        f"The checkpoint in {folder} is of another fit: the model, data, key, method, options, "
+        "mesh or a library's version differs. Repeat the first call exactly, or give `checkpoint` "
+        "another folder."
+    )
 
 
 _current: ContextVar[Setting | None] = ContextVar("setting", default=None)

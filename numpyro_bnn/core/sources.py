@@ -137,6 +137,24 @@ def parts(array: Any) -> Iterator[tuple[int, np.ndarray]]:
         yield start, array.read(np.arange(start, stop)) if is_lazy else array[start:stop]
 
 
+class View:
+    """An array that is worked out when its rows are asked for, for `Stored` to wrap.
+
+    Args:
+        length: Its number of rows.
+        read: Gives the rows whose numbers are in a vector.
+    """
+
+    def __init__(self, length: int, read: Callable[[np.ndarray], np.ndarray]) -> None:
+        first = read(np.arange(1))
+        self.shape, self.dtype = (length, *first.shape[1:]), first.dtype
+        self._read, self._is_x64 = read, jnp.result_type(float).itemsize == 8
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        with jax.enable_x64(self._is_x64):  # The thread that calls back has its own setting.
+            return self._read(rows.ravel()).reshape(rows.shape + self.shape[1:])
+
+
 # A program finds its array by a traced number, so one program serves all arrays of a shape.
 _arrays: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -173,6 +191,10 @@ class Stored(Rows):
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         return narrowed(np.asarray(_arrays[int(self.leaf)][rows]), self.dtype)
+
+    def subset(self, rows: np.ndarray) -> "Stored":
+        """Some of the rows, which stay on disk too."""
+        return Stored.of(View(len(rows), lambda chosen: self.read(rows[chosen])))
 
     def _gather(self, rows: Any) -> jax.Array:
         # In words of 32 bits, since the thread that calls back may lack the 64-bit types.

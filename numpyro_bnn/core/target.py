@@ -382,6 +382,13 @@ class Target:
 
     def log_density(self, position: Position, batch: Batch = None) -> LogDensity:
         """The untempered log likelihood, log prior and log Jacobian, unbiased under a batch."""
+        if batch is None and any(isinstance(x, Stored) for x in self.call.sources.values()):
+            # Recomputed for a gradient, which would else keep what it needs of every row.
+            on_batch = jax.checkpoint(self._log_density)
+            return self.over_rows(lambda batch, _: on_batch(position, batch))
+        return self._log_density(position, batch)
+
+    def _log_density(self, position: Position, batch: Batch) -> LogDensity:
         terms, zero = self.terms(position, batch), jnp.zeros(())
         return LogDensity(
             sum((t.total() for name, t in terms.items() if name in self.likelihood), zero),

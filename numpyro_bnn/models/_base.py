@@ -11,6 +11,7 @@ from numpyro import handlers
 
 from numpyro_bnn import nn
 from numpyro_bnn.core.encoding import EncodedModel
+from numpyro_bnn.core.sources import Stored, View, is_large_file
 from numpyro_bnn.models._labels import Labels
 from numpyro_bnn.models._scalers import InputScaler, TargetScaler
 from numpyro_bnn.models._table import Table, check_same_length
@@ -94,6 +95,13 @@ class NetworkModel(TableModel):
     hidden: tuple[int, ...]
     activation: Activation
     prior: PriorLike
+
+    def encode_inputs(self, x: Any) -> Any:
+        if not is_large_file(x):
+            return super().encode_inputs(x)
+        return Stored.of(
+            View(len(x), lambda rows: self.x_scaler.shift(self.inputs.read_rows(x, rows)))
+        )
 
     def _network(self, x: Any, num_outputs: int, output_dim: str | None) -> jax.Array:
         renamed = {"net.0.in": "feature"}

@@ -63,13 +63,13 @@ def classification(
             a label is missing or fractional, or there is only one class.
     """
     inputs = Table.of("x", x)
-    x = inputs.read(x)
+    x_scaler = InputScaler.of_parts(inputs.parts(x))
     labels = Labels.of(y)
     check_same_length(x, y)
     model = Classification(
         inputs=inputs,
         labels=labels,
-        x_scaler=InputScaler.of(x),
+        x_scaler=x_scaler,
         hidden=counts("hidden", hidden, allow_empty=True),
         activation=activation,
         prior=as_pytree(prior),

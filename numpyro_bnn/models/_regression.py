@@ -109,7 +109,7 @@ def regression(
         raise ValueError(
             f"y has rows of shape {targets.row_shape}. Reshape it to (rows,) or (rows, outputs)."
         )
-    x, y = inputs.read(x), targets.read(y)
+    x_scaler, y = InputScaler.of_parts(inputs.parts(x)), targets.read(y)
     check_same_length(x, y)
     if hidden is None:
         hidden = (16, 16) if len(x) < _FEW_ROWS else (32, 32)
@@ -119,7 +119,7 @@ def regression(
     model = Regression(
         inputs=inputs,
         targets=targets,
-        x_scaler=InputScaler.of(x),
+        x_scaler=x_scaler,
         y_scaler=TargetScaler.of(y),
         hidden=hidden,
         activation=activation,

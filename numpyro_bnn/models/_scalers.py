@@ -1,5 +1,6 @@
 """Means and spreads of the training data."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +25,12 @@ class InputScaler(NamedTuple):
     @classmethod
     def of(cls, x: np.ndarray) -> "InputScaler":
         """Returns the scaler of a float64 matrix."""
-        mean, std = _moments(x)
+        return cls.of_parts([x])
+
+    @classmethod
+    def of_parts(cls, parts: Iterable[np.ndarray]) -> "InputScaler":
+        """Returns the scaler of a float64 matrix that comes some rows at a time."""
+        mean, std = _moments(parts)
         far = (np.abs(mean) > 100 * std) & (np.abs(mean) < np.finfo(np.float32).max)
         offset = np.where(far, mean, 0.0).astype(np.float32).astype(np.float64)
         return cls(offset, mean - offset, np.divide(1, std, out=np.zeros_like(std), where=std > 0))
@@ -58,7 +64,7 @@ class TargetScaler(NamedTuple):
     @classmethod
     def of(cls, y: np.ndarray) -> "TargetScaler":
         """Returns the scaler of a float64 matrix."""
-        mean, std = _moments(y)
+        mean, std = _moments([y])
         std = np.where(std > 0, std, np.maximum(1.0, 1e-3 * np.abs(mean)))
         dtype = jnp.result_type(float)
         too_coarse = np.abs(mean) * float(jnp.finfo(dtype).eps) > 0.01 * std
@@ -80,9 +86,17 @@ class TargetScaler(NamedTuple):
         return cls(np.zeros(()), np.asarray(np.sqrt(np.mean(known**2))))
 
 
-def _moments(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _moments(parts: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Returns each column's mean and spread, which is zero if it is only rounding error."""
-    deviations = matrix - matrix[0]
-    mean, std = matrix[0] + deviations.mean(axis=0), deviations.std(axis=0)
+    counts, means, variances, origin = [], [], [], None
+    for part in parts:
+        origin = part[0] if origin is None else origin
+        deviations = part - origin
+        counts.append(len(part))
+        means.append(deviations.mean(axis=0))
+        variances.append(deviations.var(axis=0))
+    shares = np.divide(counts, sum(counts))
+    offset = shares @ np.array(means)
+    mean, std = origin + offset, np.sqrt(shares @ (variances + (means - offset) ** 2))
     smallest = np.maximum(4 * np.finfo(np.float64).eps * np.abs(mean), jnp.finfo(jnp.float32).tiny)
     return mean, np.where(std > smallest, std, 0.0)

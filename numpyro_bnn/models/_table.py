@@ -1,6 +1,7 @@
 """Reads a user's numbers, from arrays, lists or data frames, as a matrix."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from numbers import Real
@@ -9,6 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from numpyro_bnn.core import sources
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,20 @@ class Table:
                 return self._checked_finite(matrix, list(names))
         return self._checked_finite(matrix, self.labels)
 
+    def read_rows(self, array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """As `read`, for some rows of a numeric array."""
+        self._check_shape(array.shape)
+        matrix = self._flattened(np.asarray(array[rows], np.float64))
+        return self._checked_finite(matrix, self.labels, rows)
+
+    def parts(self, data: Any) -> Iterator[np.ndarray]:
+        """What `read` returns, in pieces if the data is a large file."""
+        if not sources.is_large_file(data):
+            yield self.read(data)
+            return
+        for start in range(0, len(data), count := sources.rows_in_part(data)):
+            yield self.read_rows(data, np.arange(start, min(start + count, len(data))))
+
     def _read_frame(self, frame: Any, names: tuple[str, ...]) -> np.ndarray:
         keys = dict(zip(names, frame.columns, strict=True))
         wanted = self.columns or names
@@ -112,7 +129,9 @@ class Table:
                 )
         return matrix.astype(np.float64)
 
-    def _checked_finite(self, matrix: np.ndarray, labels: list[Any]) -> np.ndarray:
+    def _checked_finite(
+        self, matrix: np.ndarray, labels: list[Any], rows: np.ndarray | None = None
+    ) -> np.ndarray:
         dtype = jnp.result_type(float)
         largest = float(jnp.finfo(dtype).max)
         valid = (matrix >= -largest) & (matrix <= largest)
@@ -120,10 +139,10 @@ class Table:
             valid |= np.isnan(matrix)
         if not valid.all():
             row, column = np.argwhere(~valid)[0]
+            value, row = matrix[row, column], row if rows is None else rows[row]
             raise ValueError(
-                f"{self.argument} has {matrix[row, column]} in row {row}, column "
-                f"{labels[column]!r}, which is not a finite {dtype}. Drop the row or replace "
-                "the value."
+                f"{self.argument} has {value} in row {row}, column {labels[column]!r}, which is "
+                f"not a finite {dtype}. Drop the row or replace the value."
             )
         return matrix
 
