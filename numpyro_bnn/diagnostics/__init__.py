@@ -1,5 +1,6 @@
 """Judging a prior and a fit."""
 
+from numpyro_bnn.diagnostics.calibration import Calibration, sbc
 from numpyro_bnn.diagnostics.certificate import Certificate, pac_bayes
 from numpyro_bnn.diagnostics.correlation import ClassCorrelation, class_correlation
 from numpyro_bnn.diagnostics.diagnosis import diagnose
@@ -24,6 +25,7 @@ from numpyro_bnn.diagnostics.temperature import TemperatureSweep, learn_temperat
 from numpyro_bnn.posterior.curve import Curve, mode_connectivity
 
 __all__ = [
+    "Calibration",
     "Certificate",
     "ClassCorrelation",
     "Curve",
@@ -57,6 +59,7 @@ __all__ = [
     "prior_covariance",
     "prior_predict",
     "rmse",
+    "sbc",
     "scale_prior",
     "scale_sweep",
     "scores",

@@ -9,6 +9,7 @@ from numpyro_bnn.plots._kernels import covariance
 from numpyro_bnn.plots._landscapes import curve_loss, loss_surface, spectrum
 from numpyro_bnn.plots._predictions import entropy_map, predictive_bands
 from numpyro_bnn.plots._priors import class_correlation, prior_draws, scale_sweep
+from numpyro_bnn.plots._ranks import ranks
 from numpyro_bnn.plots._rows import expected_information, sensitivity
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "loss_surface",
     "predictive_bands",
     "prior_draws",
+    "ranks",
     "reliability",
     "scale_sweep",
     "sensitivity",

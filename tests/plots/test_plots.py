@@ -161,3 +161,26 @@ def test_bad_input_opens_no_figure(classifier):
         with pytest.raises(ValueError, match=message):
             call()
     assert not plt.get_fignums()
+
+
+def test_ranks_leave_their_band_only_if_they_are_not_uniform():
+    errors = np.random.default_rng(0).normal(size=(201, 3))
+    errors[0] = np.nan  # A failed fit.
+    groups = {"right": special.ndtr(errors), "narrow": special.ndtr(2 * errors)}
+    result = diagnostics.Calibration("", ranks=groups)
+    ax = plots.ranks(result)
+    low, high = band(ax, "99% band of all lines")
+    grid, narrow = curve(ax, "narrow")
+    np.testing.assert_allclose(narrow, special.ndtr(special.ndtri(grid) / 2) - grid, atol=0.04)
+    assert np.any(narrow > high) and np.any(narrow < low)
+    assert all(np.all((low <= x.get_ydata()) & (x.get_ydata() <= high)) for x in ax.lines[1:5])
+    with pytest.raises(ValueError, match="must name some of"):
+        plots.ranks(result, "wide")
+
+
+def test_the_band_of_ranks_holds_whole_lines_at_its_level():
+    values = np.random.default_rng(0).random((4000, 100, 1))
+    ax = plots.ranks(diagnostics.Calibration("", ranks={"one": values[0]}))
+    (low, high), grid = band(ax, "99% band of all lines"), curve(ax, "one")[0]
+    found = (values <= grid).mean(axis=1) - grid
+    assert 0.004 < np.any((found < low - 1e-9) | (found > high + 1e-9), axis=1).mean() < 0.014
