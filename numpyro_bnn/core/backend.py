@@ -1,25 +1,48 @@
 """Every choice that depends on the kind of device."""
 
 import os
+from typing import Any
 
 import jax
 import jaxlib
+import numpy as np
+
+_ALIGNMENT = 64
 
 
 def _on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def compiler_options() -> dict[str, str]:
-    """Turns off the CPU's library reductions, whose sums are silently wrong in jaxlib 0.10.2."""
+def compiler_options() -> dict[str, Any]:
+    """What XLA is told about each program."""
+    if not _on_cpu():
+        return {}
+    # XLA's own loops stop at 256 bits unless asked. A CPU with narrower vectors ignores this.
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     release = tuple(int(part) for part in jaxlib.__version__.split(".")[:3] if part.isdigit())
-    if _on_cpu() and (0, 10, 2) <= release < (0, 12):
-        return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-    return {}
+    if (0, 10, 2) <= release < (0, 12):  # The library's sums are silently wrong there.
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    return options
+
+
+def device_copy(array: np.ndarray) -> jax.Array:
+    """A copy on the default device, which later writes to ``array`` leave alone.
+
+    A CPU takes over aligned memory as it is. NumPy asks for huge pages and XLA does not, and from
+    those a minibatch's rows come twice as fast.
+    """
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if not _on_cpu():
+        return jax.device_put(array.astype(dtype))
+    memory = np.empty(array.size * dtype.itemsize + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    copy[...] = array
+    return jax.device_put(copy)
 
 
 def convolve_by_patches() -> bool:
-    """Whether to convolve as patches times a matrix.
+    """Whether to convolve as patches times a matrix, and to pool in the same layout.
 
     On a CPU the gradient of ``lax.conv`` is several times slower inside a loop than outside it.
     """
