@@ -1,14 +1,18 @@
 """The terms of a model's log density."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpyro
+import numpyro.distributions as dist
 
-from numpyro_bnn.core.families import castable, is_real
+from numpyro_bnn.core.families import castable, is_real, mask_of, unwrap
 from numpyro_bnn.core.tracing import Trace, bijector
 from numpyro_bnn.core.types import Position
+
+_MANY = 2048
 
 
 class Term(NamedTuple):
@@ -39,7 +43,26 @@ class Term(NamedTuple):
 
     def total(self) -> jax.Array:
         """The weighted log density."""
+        if self._is_large_normal():  # One sum of squares, where the density takes three passes.
+            loc, scale = unwrap(self.fn).loc, jnp.reshape(unwrap(self.fn).scale, ())
+            squares = jnp.sum((self.value - loc) ** 2) / scale / scale
+            constant = jnp.size(self.value) * (jnp.log(scale) + math.log(2 * math.pi) / 2)
+            return -self.weight * (squares / 2 + constant)
         return jnp.sum(self.weight * self.log_prob())
+
+    def _is_large_normal(self) -> bool:
+        """Whether this is a prior over many values, with one scale and one weight for them all."""
+        normal = unwrap(self.fn)
+        return (
+            type(normal) is dist.Normal
+            and self.free is not None
+            and self.expected is None
+            and jnp.size(self.value) >= _MANY
+            and jnp.shape(self.value) == self.fn.shape()
+            and jnp.size(normal.scale) == 1
+            and jnp.ndim(self.weight) == 0
+            and mask_of(self.fn) is None
+        )
 
     def log_jacobian(self) -> Any:
         """The log determinant of the map from the unconstrained value."""

@@ -7,19 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_bnn.core import backend
+from numpyro_bnn.core import backend, hashing
+from numpyro_bnn.core.hashing import scramble
 from numpyro_bnn.core.layout import layout_of
 from numpyro_bnn.core.types import Position
 
 # Sites smaller than this share one call of the generator, which keeps programs short.
 _OWN_DRAW = 4096
-
-
-def _scramble(word: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser: a bijection in which each bit affects every other."""
-    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
-    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
-    return word ^ (word >> 16)
+_HASHED = 20_000  # More values than this take their noise from `hashing`.
 
 
 def subkey(rng_key: jax.Array, index: Any = 0) -> jax.Array:
@@ -30,9 +25,9 @@ def subkey(rng_key: jax.Array, index: Any = 0) -> jax.Array:
     """
     words = jax.random.key_data(rng_key)
     index = jnp.asarray(index).astype(jnp.uint32)
-    high = _scramble(words[0] + np.uint32(0x9E3779B9)) ^ _scramble(index + np.uint32(1))
-    low = words[-1] ^ _scramble(high)
-    words = jnp.stack([high + _scramble(low), low])
+    high = scramble(words[0] + np.uint32(0x9E3779B9)) ^ scramble(index + np.uint32(1))
+    low = words[-1] ^ scramble(high)
+    words = jnp.stack([high + scramble(low), low])
     return jax.random.wrap_key_data(words, impl=backend.generator())
 
 
@@ -41,8 +36,24 @@ def subkeys(rng_key: jax.Array, count: int) -> jax.Array:
     return jax.vmap(subkey, (None, 0))(rng_key, jnp.arange(count))
 
 
+def _size(position: Position) -> int:
+    return sum(x.size for x in position.values())
+
+
+def _words(rng_key: jax.Array, shapes: dict[str, tuple[int, ...]]) -> dict[str, jax.Array]:
+    """Random words of each shape, as consecutive parts of one stream."""
+    rng_key, start, found = subkey(rng_key), 0, {}
+    for name in sorted(shapes):
+        found[name] = hashing.words(rng_key, shapes[name], start)
+        start += found[name].size
+    return found
+
+
 def normal_like(rng_key: jax.Array, position: Position, batch_shape: tuple[int, ...] = ()) -> Any:
     """Standard normal noise for each site."""
+    if _size(position) > _HASHED and jnp.result_type(float) == jnp.float32:
+        shapes = {name: batch_shape + x.shape for name, x in position.items()}
+        return jax.tree.map(hashing.to_normal, _words(rng_key, shapes))
     small = layout_of({name: x for name, x in position.items() if x.size < _OWN_DRAW})
     large = sorted(set(position) - set(small.names))
     noise = small.unravel(jax.random.normal(rng_key, (*batch_shape, small.size)))
@@ -53,6 +64,8 @@ def normal_like(rng_key: jax.Array, position: Position, batch_shape: tuple[int, 
 
 def packed_signs(rng_key: jax.Array, position: Position, batch_shape: tuple[int, ...] = ()) -> Any:
     """Random signs for each site, 32 to a word. `unpack_signs` reads them."""
+    if _size(position) > _HASHED:
+        return _words(rng_key, {n: (*batch_shape, -(-x.size // 32)) for n, x in position.items()})
     words = layout_of(
         {name: jnp.zeros(math.ceil(x.size / 32)) for name, x in position.items()},
     )

@@ -1,0 +1,37 @@
+"""The hashed noise of large models, against SciPy's distributions."""
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+from numpyro_bnn.core import hashing, noise
+
+SITES = {"a": np.zeros((250, 200), "f"), "b": np.zeros(50_001, "f")}
+
+
+def test_words_become_their_normal_quantiles():
+    ends = 2**31 + np.arange(-(2**12), 2**12, 256)
+    words = np.r_[np.arange(0, 2**32, 2**16 - 1), ends].astype(np.uint32)
+    u = ((words.view(np.int32) >> 7) | 1) / 2**24
+    expected = stats.norm.ppf((1 + u) / 2)
+    np.testing.assert_allclose(jax.jit(hashing.to_normal)(words), expected, rtol=1e-4)
+    assert -expected.min() == expected.max() > 5.4
+
+
+@pytest.mark.parametrize("draw", [noise.normal_like, noise.signs_like])
+def test_noise_is_independent_between_places_sites_and_steps(draw, key):
+    found = jax.jit(lambda: jax.vmap(lambda k: draw(k, SITES))(noise.subkeys(key, 8)))()
+    series = np.concatenate([np.reshape(x, (8, -1))[:, :50_000] for x in found.values()])
+    if draw is noise.normal_like:
+        assert stats.kstest(series.ravel(), "norm").pvalue > 1e-3
+        series = np.concatenate([series, (series**2 - 1) / 2**0.5])
+    else:
+        assert set(np.unique(series)) == {-1, 1}
+    error, unit = 50_000**-0.5, np.eye(len(series))
+    assert abs(series.mean(1)).max() < 4.5 * error
+    assert abs(np.corrcoef(series) - unit).max() < 4.5 * error
+    # At every lag: a stream that repeats, or is a shifted copy of the next, shows as a peak.
+    spectra = np.fft.rfft(series)
+    for other in (spectra, np.roll(spectra, 1, axis=0)):
+        assert abs(np.fft.irfft(spectra * other.conj())[:, 1:-1]).max() / 50_000 < 6.5 * error
