@@ -1,13 +1,8 @@
 """Stochastic-gradient Langevin dynamics, with or without momentum, that tunes itself.
 
-With time step h, preconditioner M = L L', momentum decay b and noise n, a step is
-
-    q <- p - h L' grad U(z);    p <- b q + sqrt(1 - b^2) n;    z <- z + h L (q + p) / 2.
-
-This order (BAOAB, of Leimkuhler and Matthews) makes the variances of a Gaussian target and of p
-exact at any stable step. SGLD is the case b = 0, where each noise is shared by two steps and the
-drift is -e M grad U. Both samplers call e = h^2 / 2 their step size. Warm-up starts with Adam and
-then tunes M and e; both are fixed afterwards, so no correction term is needed.
+`diffusion` has the step, with its time step h and preconditioner M. Both samplers call e = h^2 / 2
+their step size, so that SGLD's drift is -e M grad U. Warm-up starts with Adam and then tunes M and
+e; both are fixed afterwards, so no correction term is needed.
 """
 
 import math
@@ -23,22 +18,15 @@ from numpyro_bnn.core.dependence import prior_scale_sites
 from numpyro_bnn.core.options import check_choice, check_count, check_decay, check_positive
 from numpyro_bnn.core.target import Target
 from numpyro_bnn.core.types import Position
-from numpyro_bnn.mcmc import preconditioner
-from numpyro_bnn.mcmc.preconditioner import Limits, Precondition, times
+from numpyro_bnn.mcmc import diffusion, preconditioner
+from numpyro_bnn.mcmc.diffusion import Anchor
+from numpyro_bnn.mcmc.preconditioner import Limits, Precondition
 
 _SMALL = 64  # Up to this many values: a dense preconditioner, and control variates.
-_GAUSSIAN_NOISE = 10_000  # Above it: noise of -1 and 1, which keeps the first weak order.
 _STIFFNESS = 0.4  # The step size times the largest curvature. The chain is stable below 2.
 _ADAM_SHARE = 0.4
 _TUNINGS = 16
 _BLOCK = 100  # The most steps whose noise is drawn together, and that are undone together.
-
-
-class Anchor(NamedTuple):
-    """A point and the gradient there on all the data, which make a control variate."""
-
-    point: Position
-    gradient: Position
 
 
 class LangevinState(NamedTuple):
@@ -135,7 +123,7 @@ class Langevin:
         self, target: Target, rng_key: jax.Array, z: Position, num_warmup: int
     ) -> LangevinState:
         noise_key, batch_key = noise.subkeys(noise.subkey(rng_key), 2)
-        scales, latent = target.step_scales(), _latent(target, z)
+        scales, latent = target.step_scales(), diffusion.latent(target, z)
         is_small, zero = target.layout.size <= _SMALL, jnp.zeros(())
         anchored = is_small and target.batching is not None
         start = {name: 0.1 * scales[name] if self.precondition else zero + 1 for name in latent}
@@ -143,7 +131,7 @@ class Langevin:
             self.precondition is True and self.momentum_decay and not is_small
         )
         dense = is_small and self.precondition is True
-        momentum = _draw_noise(noise_key, latent, ())
+        draw = diffusion.draw_noise(noise_key, latent)
         return LangevinState(
             i=jnp.zeros((), int),
             z=z,
@@ -157,7 +145,7 @@ class Langevin:
             configurational_temperature=zero,
             root=start if by_layer else preconditioner.initial_root(latent, start, dense=dense),
             anchor=Anchor(z, optax.tree.zeros_like(z)) if anchored else None,
-            momentum=_read_noise(momentum, latent) if self.momentum_decay else momentum,
+            momentum=diffusion.as_momentum(draw, latent, self.momentum_decay),
             origin=latent,
             moments=descent.adam_init(z),
             scales=scales,
@@ -210,7 +198,9 @@ class Langevin:
         state = jax.lax.cond(i < first, optimize, sample, state) if first else sample(state)
         if state.center is not None:
             weight = jnp.where(i < first, 1.0, min(2 / interval, 0.5))
-            center = optax.incremental_update(_latent(target, state.z), state.center, weight)
+            center = optax.incremental_update(
+                diffusion.latent(target, state.z), state.center, weight
+            )
             state = state._replace(center=center)
         return state._replace(i=state.i + 1)
 
@@ -231,7 +221,7 @@ class Langevin:
         self, target: Target, state: LangevinState, rng_key: jax.Array, is_first: jax.Array
     ) -> LangevinState:
         balance_key, measure_key = noise.subkeys(rng_key, 2)
-        latent, root, anchor = _latent(target, state.z), state.root, state.anchor
+        latent, root, anchor = diffusion.latent(target, state.z), state.root, state.anchor
 
         def gradients(points: Position, key: jax.Array) -> Position:
             batch = target.draw_batch(key)
@@ -276,39 +266,30 @@ class Langevin:
     def _diffuse(
         self, target: Target, state: LangevinState, rng_key: jax.Array, rate: Any
     ) -> LangevinState:
-        latent, size = _latent(target, state.z), state.step_size * state.caution
-        draws, factors = _draw_noise(rng_key, latent, (self._length,)), self._schedule(state.i)
-        time_step = jnp.sqrt(2 * size)
-
-        def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
-            (z, momentum, moments), (batch, draw, before, factor) = carry, inputs
-            energy, gradient = _gradient(target, z, batch, state.anchor)
-            own, slope = _latent(target, z), _latent(target, gradient)
-            kicked = optax.tree.add_scale(
-                momentum if self.momentum_decay else _read_noise(momentum, latent),
-                -time_step * (before + factor) / 2,
-                times(state.root, slope, transpose=True),
-            )
-            fresh = _read_noise(draw, latent)
-            if self.momentum_decay:
-                kept = 1 - factor * (1 - self.momentum_decay)
-                mix = jnp.sqrt(1 - kept**2)
-                draw = fresh = jax.tree.map(lambda q, n: kept * q + mix * n, kicked, fresh)
-            move = times(state.root, optax.tree.add(kicked, fresh))
-            moved = optax.tree.add_scale(own, time_step * factor / 2, move)
-            if self.learns_params:
-                stepped, moments = descent.adam_update(z, gradient, moments, state.scales, rate)
-                moved = stepped | moved
-            virial = _inner(optax.tree.sub(own, state.origin), slope)
-            return (moved, draw, moments), (energy, virial)
-
-        moments = state.moments if self.learns_params else None
+        latent = diffusion.latent(target, state.z)
+        draws = diffusion.draw_noise(rng_key, latent, (self._length,))
         batches = self._batches(target, state)
-        (z, momentum, moments), (energies, virials) = jax.lax.scan(
-            step, (state.z, state.momentum, moments), (batches, draws, factors[:-1], factors[1:])
+
+        def learn(z: Position, gradient: Position, moments: Any) -> tuple[Position, Any]:
+            return descent.adam_update(z, gradient, moments, state.scales, rate)
+
+        block = diffusion.Diffusion(
+            target=target,
+            root=state.root,
+            anchor=state.anchor,
+            time_step=jnp.sqrt(2 * state.step_size * state.caution),
+            factors=self._schedule(state.i),
+            momentum_decay=self.momentum_decay,
+            first=state.i * self._length,
+            origin=state.origin,
+            learn=learn if self.learns_params else None,
+        )
+        (z, momentum, moments), (energies, virials) = block.run(
+            state.z, state.momentum, state.moments if self.learns_params else None, batches, draws
         )
         at_end = target.energy(z, jax.tree.map(lambda rows: rows[-1], batches))
         unit = target.heat / target.layout.size
+        kinetic = optax.tree.norm(momentum, squared=True) if self.momentum_decay else 0.0
         # Heating up raises the energy by half a nat for each value. Far more is an instability.
         is_new = jnp.isinf(state.energy_noise)
         before = jnp.where(is_new, energies[0], state.minibatch_energy)
@@ -324,43 +305,17 @@ class Langevin:
             moments=moments if self.learns_params else state.moments,
             minibatch_energy=energies[-1],
             momentum=momentum,
-            kinetic_temperature=unit * (_inner(momentum, momentum) if self.momentum_decay else 0.0),
+            kinetic_temperature=unit * kinetic,
             configurational_temperature=unit * jnp.mean(virials),
             # It may grow only slowly, or an instability would pass for noise.
             energy_noise=jnp.minimum(0.8 * usual + 0.2 * jnp.mean(changes), 1.1 * usual + 0.1),
         )
-        # The transition before may have ended as the instability began.
-        last = jax.tree.map(lambda x: x[-1], draws)
-        last = _read_noise(last, latent) if self.momentum_decay else last
-        undone = state._replace(z=state.safe, momentum=last, caution=state.caution / 2)
-        state = jax.lax.cond(diverging, lambda: undone, lambda: went_well)
+
+        def undone() -> LangevinState:
+            """The transition before may have ended as the instability began."""
+            last = jax.tree.map(lambda x: x[-1], draws)
+            fresh = diffusion.as_momentum(last, latent, self.momentum_decay)
+            return state._replace(z=state.safe, momentum=fresh, caution=state.caution / 2)
+
+        state = jax.lax.cond(diverging, undone, lambda: went_well)
         return state._replace(diverging=diverging)
-
-
-def _latent(target: Target, z: Position) -> Position:
-    return {name: z[name] for name in target.layout.names}
-
-
-def _inner(a: Position, b: Position) -> Any:
-    return sum(jnp.sum(a[name] * b[name]) for name in a)
-
-
-def _gradient(target: Target, z: Position, batch: Any, anchor: Anchor | None) -> tuple[Any, Any]:
-    if anchor is None:
-        return jax.value_and_grad(target.energy)(z, batch)
-    points = jax.tree.map(lambda *xs: jnp.stack(xs), z, anchor.point)
-    energies, both = jax.vmap(jax.value_and_grad(target.energy), (0, None))(points, batch)
-    return energies[0], jax.tree.map(lambda g, full: g[0] - g[1] + full, both, anchor.gradient)
-
-
-def _is_gaussian(latent: Position) -> bool:
-    return sum(x.size for x in latent.values()) <= _GAUSSIAN_NOISE
-
-
-def _draw_noise(rng_key: jax.Array, latent: Position, batch_shape: tuple[int, ...]) -> Any:
-    draw = noise.normal_like if _is_gaussian(latent) else noise.packed_signs
-    return draw(rng_key, latent, batch_shape)
-
-
-def _read_noise(draw: Any, latent: Position) -> Position:
-    return draw if _is_gaussian(latent) else noise.unpack_signs(draw, latent)

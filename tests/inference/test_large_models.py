@@ -22,6 +22,10 @@ def means(y):
     "method",
     [
         bnn.methods.sgld(num_steps=3000, num_chains=1, num_samples=100),
+        pytest.param(
+            bnn.methods.sghmc(num_steps=3000, num_chains=1, num_samples=100, precondition="value"),
+            marks=pytest.mark.slow,
+        ),
         bnn.methods.ivon(num_steps=3000),
         bnn.methods.laplace(num_steps=600),
     ],
@@ -32,7 +36,11 @@ def test_many_weights(method, key):
     y = rng.normal(size=WIDTH) + SCALES * rng.normal(size=(8, WIDTH))
     precision = 1 + 8 / SCALES**2
     # All the noise of batches of so few rows lies in 7 directions, which would stall SGLD.
-    posterior = fit(means, y, method=method, batch_size=None if method.name == "sgld" else 4)
+    is_chain = method.name in ("sgld", "sghmc")
+    posterior = fit(means, y, method=method, batch_size=None if is_chain else 4)
+    if is_chain:
+        heat = posterior.sample_stats["configurational_temperature"]
+        assert np.mean(heat) == pytest.approx(1, abs=0.05)
     standardized = (
         posterior.sample(key, 100)["w"] - y.sum(0) / SCALES**2 / precision
     ) * precision**0.5
