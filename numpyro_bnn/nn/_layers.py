@@ -71,8 +71,7 @@ def conv(
     shape = (*over.size, x.shape[-1], count("features", features))
     axes = ("height", "width", "in", "out")
     w, *b = draw_all(name, prior, _affine_parameters(name, shape, axes, bias))
-    y = convolve(x, w, over)
-    return y + b[0] if bias else y
+    return convolve(x, w, b[0] if bias else None, over)
 
 
 def layer_norm(

@@ -1,13 +1,20 @@
 """Pooling layers. They have no parameters, and so no name."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
+from numpyro_bnn.core import backend
 from numpyro_bnn.nn._arguments import images, pair
-from numpyro_bnn.nn._windows import Padding, Pair, Windows, windows
+from numpyro_bnn.nn._windows import Padding, Pair, Windows, apart, swap_ends, windows
+
+_FEW_PIXELS = 9
 
 
 def max_pool(
@@ -25,7 +32,7 @@ def max_pool(
         The pooled images.
     """
     x = images("max_pool", x)
-    return _pool(x, _pooling_windows("max_pool", x, window, stride, padding), jnp.max, -jnp.inf)
+    return _pool(x, _pooling_windows("max_pool", x, window, stride, padding), lax.max, -jnp.inf)
 
 
 def avg_pool(
@@ -44,8 +51,8 @@ def avg_pool(
     """
     x = images("avg_pool", x)
     over = _pooling_windows("avg_pool", x, window, stride, padding)
-    pixels = _pool(jnp.ones((1, *x.shape[1:3], 1), x.dtype), over, jnp.sum, 0.0)
-    return _pool(x, over, jnp.sum, 0.0) / pixels
+    pixels = _pool(jnp.ones((1, *x.shape[1:3], 1), x.dtype), over, lax.add, 0.0)
+    return _pool(x, over, lax.add, 0.0) / pixels
 
 
 def _pooling_windows(
@@ -61,12 +68,50 @@ def _pooling_windows(
     return over
 
 
-def _pool(x: jax.Array, over: Windows, reduce: Callable[..., jax.Array], fill: float) -> jax.Array:
+def _pool(x: jax.Array, over: Windows, combine: Callable[..., jax.Array], fill: float) -> jax.Array:
+    """``combine`` is ``lax.max`` or ``lax.add``."""
+    if not backend.convolve_by_patches():
+        sizes = (1, *over.size, 1), (1, *over.stride, 1), ((0, 0), *over.padding, (0, 0))
+        return lax.reduce_window(x, fill, combine, *sizes)
+    # These take axes 2 and 4 of (channels, down, height, across, width, rows).
+    reduce = _largest if combine is lax.max else _total
+    x = over.planes(x, fill)
     if over.stride != over.size:
-        return reduce(over.patches(x, fill), axis=(3, 4))
+        return swap_ends(reduce(over.patches(x).transpose(2, 3, 0, 4, 1, 5)))
     # Windows that tile the image are a reshape, whose gradient beats that of lax.reduce_window.
-    x = over.pad(x, fill)
     height, width = over.size
     down, across = x.shape[1] // height, x.shape[2] // width
     x = x[:, : down * height, : across * width]
-    return reduce(x.reshape(len(x), down, height, across, width, x.shape[3]), axis=(2, 4))
+    tiles = apart(x.reshape(len(x), down, height, across, width, x.shape[3]))
+    return swap_ends(apart(reduce(tiles)))
+
+
+def _total(tiles: jax.Array) -> jax.Array:
+    return tiles.sum((2, 4))
+
+
+def _largest(tiles: jax.Array) -> jax.Array:
+    is_small = tiles.shape[2] * tiles.shape[4] <= _FEW_PIXELS
+    return _largest_of_few(tiles) if is_small else tiles.max((2, 4))
+
+
+def _pixels(tiles: jax.Array) -> list[jax.Array]:
+    return [tiles[:, :, i, :, j] for i, j in np.ndindex(tiles.shape[2], tiles.shape[4])]
+
+
+@jax.custom_jvp
+def _largest_of_few(tiles: jax.Array) -> jax.Array:
+    return functools.reduce(jnp.maximum, _pixels(tiles))
+
+
+@_largest_of_few.defjvp
+def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The derivative follows one largest pixel. Sharing it among equals takes three more passes."""
+    (tiles,), (height, _, width) = primals, primals[0].shape[2:5]
+    largest = _largest_of_few(tiles)
+    chosen = jnp.zeros(largest.shape, jnp.int32)
+    for i, pixel in enumerate(_pixels(tiles)):
+        chosen = jnp.where(pixel == largest, i, chosen)
+    places = np.arange(height * width, dtype=np.int32).reshape(height, 1, width, 1)
+    is_chosen = apart(chosen)[:, :, None, :, None] == places
+    return largest, _total(jnp.where(is_chosen, tangents[0], 0))

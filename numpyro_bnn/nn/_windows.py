@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from numpyro_bnn.core import backend
@@ -23,25 +22,32 @@ class Windows:
     stride: tuple[int, int]
     padding: tuple[tuple[int, int], ...]
 
-    def pad(self, x: jax.Array, fill: float) -> jax.Array:
-        return jnp.pad(x, ((0, 0), *self.padding, (0, 0)), constant_values=fill)
+    def planes(self, x: jax.Array, fill: float = 0.0) -> jax.Array:
+        """Pads images, and gives them the shape (channels, height, width, rows)."""
+        return jnp.pad(swap_ends(x), ((0, 0), *self.padding, (0, 0)), constant_values=fill)
 
-    def patches(self, x: jax.Array, fill: float = 0.0) -> jax.Array:
-        """Returns shape (rows, output height, output width, window height, window width, channels).
+    def patches(self, planes: jax.Array) -> jax.Array:
+        """Returns shape (window height, window width, channels, new height, new width, rows)."""
+        x = apart(planes)
+        for axis in (2, 1):
+            size, stride = self.size[axis - 1], self.stride[axis - 1]
+            span = x.shape[axis] - size + 1
+            shifted = [lax.slice_in_dim(x, i, i + span, stride, axis) for i in range(size)]
+            x = apart(jnp.concatenate(shifted))
+        return x.reshape(*self.size, len(planes), *x.shape[1:])
 
-        One gather runs as fast as a slice for each offset, and compiles several times faster.
-        """
-        x = self.pad(x, fill)
-        starts = [
-            np.arange(0, length - size + 1, stride, dtype=np.int32)
-            for length, size, stride in zip(x.shape[1:3], self.size, self.stride, strict=True)
-        ]
-        corners = np.stack(np.meshgrid(*starts, indexing="ij"), axis=-1)
-        axes = lax.GatherDimensionNumbers(
-            offset_dims=(0, 3, 4, 5), collapsed_slice_dims=(), start_index_map=(1, 2)
-        )
-        sizes = (x.shape[0], *self.size, x.shape[3])
-        return lax.gather(x, corners, axes, sizes, mode="promise_in_bounds")
+
+def swap_ends(x: jax.Array) -> jax.Array:
+    """Swaps rows and channels. XLA cancels the swaps between two layers.
+
+    With the rows last, every shift and comparison runs over long stretches of memory.
+    """
+    return x.transpose(3, 1, 2, 0)
+
+
+def apart(x: jax.Array) -> jax.Array:
+    """Keeps a reshape out of the loops around it, which it would make scalar, in a gradient too."""
+    return lax.optimization_barrier(x)
 
 
 def windows(layer: str, x: jax.Array, size: tuple[int, int], stride: Any, padding: Any) -> Windows:
@@ -62,13 +68,18 @@ def windows(layer: str, x: jax.Array, size: tuple[int, int], stride: Any, paddin
     return Windows(size, stride, pads)
 
 
-def convolve(x: jax.Array, w: jax.Array, over: Windows) -> jax.Array:
-    """Cross-correlates images with ``w`` of shape (height, width, inputs, outputs)."""
+def convolve(x: jax.Array, w: jax.Array, b: jax.Array | None, over: Windows) -> jax.Array:
+    """Cross-correlates images with ``w`` of shape (height, width, inputs, outputs). Adds ``b``."""
     dtype = jnp.result_type(x, w)
     x, w = x.astype(dtype), w.astype(dtype)
     if not backend.convolve_by_patches():
         layout = ("NHWC", "HWIO", "NHWC")
-        return lax.conv_general_dilated(x, w, over.stride, over.padding, dimension_numbers=layout)
-    patches = over.patches(x)
-    matrix = w.reshape(-1, w.shape[-1])
-    return (patches.reshape(-1, len(matrix)) @ matrix).reshape(*patches.shape[:3], w.shape[-1])
+        y = lax.conv_general_dilated(x, w, over.stride, over.padding, dimension_numbers=layout)
+        return y if b is None else y + b
+    # With the outputs first before the reshape, XLA leaves them first in the gradient's product,
+    # whose vectors then run along the longer side.
+    matrix = jnp.moveaxis(w, -1, 0).reshape(w.shape[-1], -1)
+    patches = over.patches(over.planes(x))
+    y = matrix @ patches.reshape(matrix.shape[1], -1)
+    y = y if b is None else y + b[:, None]
+    return swap_ends(y.reshape(len(y), *patches.shape[3:]))

@@ -82,9 +82,18 @@ def test_conv_matches_lax(monkeypatch, by_patches, size, stride, padding, lax_pa
 
 
 @pytest.mark.parametrize(
-    ("window", "stride", "padding"), [(2, 2, "VALID"), (3, 3, "SAME"), (3, 2, "SAME")]
+    ("by_patches", "window", "stride", "padding"),
+    [
+        (True, 2, 2, "VALID"),
+        (True, 3, 3, "SAME"),
+        (True, 3, 2, "SAME"),
+        (True, 4, 4, "SAME"),
+        (False, 3, 2, "SAME"),
+    ],
 )
-def test_pooling_matches_reduce_window(window, stride, padding):
+def test_pooling_matches_reduce_window(monkeypatch, by_patches, window, stride, padding):
+    monkeypatch.setattr(backend, "convolve_by_patches", lambda: by_patches)
+
     def ours(x):
         pools = (nn.max_pool, nn.avg_pool)
         return jnp.stack([pool(x, window, stride=stride, padding=padding) for pool in pools])
@@ -95,6 +104,11 @@ def test_pooling_matches_reduce_window(window, stride, padding):
         return jnp.stack([lax.reduce_window(x, -jnp.inf, lax.max, *over), total / pixels])
 
     assert_same_values_and_gradients(ours, theirs, normal(2, 7, 8, 3) - 3)
+
+
+def test_equal_pixels_get_one_gradient_between_them():
+    gradient = jax.jit(jax.grad(lambda x: nn.max_pool(x).sum()))(np.zeros((2, 4, 6, 3), "f"))
+    np.testing.assert_array_equal(gradient.reshape(2, 2, 2, 3, 2, 3).sum((2, 4)), 1)
 
 
 def test_layer_norm_matches_its_formula():
