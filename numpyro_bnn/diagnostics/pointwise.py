@@ -97,7 +97,7 @@ class Pointwise:
     def _moving(self) -> tuple[str, ...]:
         return tuple(name for name in moving_observations(self._target) if name in self.values)
 
-    def _of(self, vectors: Any, rng_key: jax.Array, is_all: bool) -> dict[str, np.ndarray]:
+    def _of(self, vectors: Any, rng_key: jax.Array, is_all: bool) -> dict[str, Any]:
         target, forward, size = self._target, self._forward, self._target.structure.num_residuals
         names, totals, stacked = target.likelihood, {}, {}
         if not size:

@@ -1,5 +1,6 @@
 """Going through draws a chunk at a time, and collecting the results on the host."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,7 +12,7 @@ from numpyro_bnn.core.options import check_memory, memory_limit
 from numpyro_bnn.linalg import Distribution, Draws
 
 #: The most numbers in a chunk of draws: their positions and their results together.
-NUMBERS_AT_ONCE = 2**23
+NUMBERS_AT_ONCE = 2**22
 #: Random numbers come in blocks of this size. It is part of the generator: another gives others.
 BLOCK = 2**23
 
@@ -47,7 +48,7 @@ def keys_of(rng_key: jax.Array, total: int, span: slice) -> jax.Array:
     """What stands for ``rng_key`` in one chunk: each draw has the same key however they are cut."""
     if span == slice(0, total):
         return rng_key
-    words = np.asarray(jax.random.key_data(each_key(rng_key, total)))
+    words: Any = np.asarray(jax.random.key_data(each_key(rng_key, total)))
     return jax.random.wrap_key_data(words[span], impl=jax.random.key_impl(rng_key))
 
 
@@ -114,14 +115,12 @@ class Positions:
         """Random draws. They depend on the key and on ``count``, and not on the slices."""
         if isinstance(held, Draws):
             return cls.stored(held, held.choose(rng_key, count))
-        length, last = even_length(count, BLOCK // max(held.size, 1)), {}
+        length = even_length(count, BLOCK // max(held.size, 1))
 
+        @functools.lru_cache(maxsize=1)
         def block(index: int) -> Any:
-            if index not in last:
-                last.clear()
-                key = rng_key if length == count else jax.random.fold_in(rng_key, index)
-                last[index] = held.sample(key, length)
-            return last[index]
+            key = rng_key if length == count else jax.random.fold_in(rng_key, index)
+            return held.sample(key, length)
 
         def pieces(span: slice) -> Iterable[tuple[slice, Any]]:
             for first in range(span.start // length * length, span.stop, length):

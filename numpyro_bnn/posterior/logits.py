@@ -127,7 +127,6 @@ def _moments(
     ``arrays`` are the arguments that hold the rows, if each row stands alone.
     """
     draw_key, forward_key = jax.random.split(rng_key)
-
     each = forward.each_distribution((site.name,))
 
     def at(vectors: Any) -> Iterator[np.ndarray]:
@@ -141,7 +140,7 @@ def _moments(
     if num_samples is None and isinstance(held, Blocks) and is_factored and arrays:
         return mean, _by_rows(forward, held, site, arrays, len(mean)).reshape(mean.shape)
     if num_samples is None and size <= _EXACT_UP_TO:
-        vectors = gaussian.mean + held.color(size**0.5 * jnp.eye(size))
+        vectors: Any = gaussian.mean + held.color(size**0.5 * jnp.eye(size))
     else:
         vectors = Positions.drawn(gaussian, draw_key, num_samples or _DRAWS)
     total = sum(np.sum((x - mean) ** 2, axis=0, dtype=np.float64) for x in at(vectors))

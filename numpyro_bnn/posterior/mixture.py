@@ -82,7 +82,7 @@ def moments(stacked: Any, shape: Shape) -> tuple[jax.Array, jax.Array]:
 
 
 @compiled
-def quantiles(stacked: Any, shape: Shape, levels: jax.Array) -> jax.Array:
+def quantiles(stacked: Any, shape: Shape, levels: Any) -> jax.Array:
     """The mixture's quantiles, by bisection if its CDF is known, and else from 4,000 draws."""
     count = len(jax.tree.leaves(stacked)[0])
     if not isinstance(stacked, WITH_CDF):

@@ -139,7 +139,7 @@ class Posterior:
 
         The latent and deterministic sites are there, and so is each ``param`` site that is one
         array, repeated. Pass `params` to `Predictive` for a ``param`` that is a pytree. They are
-        JAX arrays, or NumPy arrays if they hold more than eight million numbers.
+        JAX arrays, or NumPy arrays if they hold more than four million numbers.
 
         Args:
             rng_key: Chooses the draws.

@@ -59,7 +59,7 @@ class Program:
 
         def of_arrays(arrays: list[Any]) -> Any:
             given = dict(zip(places, arrays, strict=True))
-            return fn(*tree.unflatten([given.get(i, x) for i, x in enumerate(leaves)]))
+            return fn(*jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)]))
 
         self.inputs = [leaves[i] for i in places]
         like = [jax.ShapeDtypeStruct(x.shape, x.dtype) if is_rows(x) else x for x in self.inputs]
