@@ -11,23 +11,41 @@ import numpyro.distributions as dist
 import numpyro_bnn as bnn
 
 
-def parser(description):
+def parser(description, quick=False):
+    """The command line. With ``quick`` it has that flag too, which stands in for the data."""
     result = argparse.ArgumentParser(description=description)
-    result.add_argument("--data", type=Path, required=True, help="holds the `*-ubyte.gz` files")
+    source = result.add_mutually_exclusive_group(required=True)
+    source.add_argument("--data", type=Path, help="holds the `*-ubyte.gz` files")
+    if quick:
+        source.add_argument("--quick", action="store_true", help="no data, few steps: a smoke test")
     return result
 
 
-def load(folder, part, center=0.286, spread=0.353):
-    """Pixels and labels of the part "train" or "t10k". The defaults standardise the first."""
+def pixels(folder, made_up=False, part="train"):
+    """The bytes and labels of the part "train" or "t10k", or else random ones."""
+    if made_up:
+        rng = np.random.default_rng(0)
+        return rng.integers(256, size=(1000, 784), dtype=np.uint8), rng.integers(10, size=1000)
 
     def read(name, header):
         with gzip.open(folder / f"{part}-{name}-ubyte.gz") as file:
             return np.frombuffer(file.read()[header:], np.uint8)
 
-    pixels = read("images-idx3", 16).reshape(-1, 784).astype(np.float32)
-    pixels -= center * 255
-    pixels /= spread * 255
-    return pixels, read("labels-idx1", 8).astype(np.int32)
+    return read("images-idx3", 16).reshape(-1, 784), read("labels-idx1", 8).astype(np.int32)
+
+
+def standardized(x, center=0.286, spread=0.353):
+    """Bytes as floats. The defaults give the training images a mean of 0 and a variance of 1."""
+    x = x.astype(np.float32)
+    x -= center * 255
+    x /= spread * 255
+    return x
+
+
+def load(folder, part, *scaling, **options):
+    """The `standardized` images of a part, and its labels."""
+    x, y = pixels(folder, part=part)
+    return standardized(x, *scaling, **options), y
 
 
 def model(x, y=None):
