@@ -11,12 +11,14 @@ from scipy.special import ndtri
 from scipy.stats import rankdata
 
 from numpyro_bnn.core.bases import kernel_sites
+from numpyro_bnn.diagnostics import passes
 from numpyro_bnn.diagnostics.findings import Findings
 from numpyro_bnn.diagnostics.pointwise import Pointwise, on_some_rows
 from numpyro_bnn.diagnostics.steps import check_steps
-from numpyro_bnn.posterior import Draws, Posterior, mixture
+from numpyro_bnn.posterior import Draws, Posterior, chunks, mixture
 
 _ROWS = 200
+_MOST_DRAWS = 8000  # Longer chains are thinned to so many in all, but to no fewer than 100 each.
 _MAX_R_HAT = 1.05
 _MIN_ESS = 100
 _FEW_VALUES = 50
@@ -31,19 +33,22 @@ def check_chains(posterior: Posterior, rng_key: jax.Array, findings: Findings) -
     if length < 8:
         findings.flag("low_ess", f"Each chain has only {length} draws.", "Run for longer.")
         return
-    moves = np.mean(np.any(np.diff(draws.values, axis=1) != 0, axis=-1), axis=1)
+    moves = passes.move_rates(draws)
     if np.any(moves < 0.05):
         findings.flag(
             "frozen_chain",
             f"Chain {moves.argmin()} moved in only {moves.min():.0%} of its transitions.",
             "Let warm-up find the step size, or make warm-up longer.",
         )
+    draws = Draws(draws.values[:, :: -(-length // max(_MOST_DRAWS // chains, 100))])
     predictions = _predictions(posterior, draws, rng_key)
     subject = "predictions" if predictions.size else "latent values"
-    r_hat, ess = _mixing(predictions if predictions.size else _columns(draws.values))
+    r_hat, ess = _mixing(
+        predictions if predictions.size else draws.values[..., _some(np.arange(size))]
+    )
     if hyperparameters := [n for n in kernel_sites(target) if n in target.layout.names]:
         # They mix slowly under whitened values, and barely show at the training rows.
-        own = _mixing(draws.values[..., target.layout.indices(hyperparameters)])
+        own = _mixing(draws.values[..., _some(target.layout.indices(hyperparameters))])
         r_hat, ess, subject = max(r_hat, own[0]), min(ess, own[1]), f"{subject} and kernels"
     findings.stats |= {"r_hat": r_hat, "ess": ess}
     if not r_hat <= _MAX_R_HAT:
@@ -68,25 +73,35 @@ def check_chains(posterior: Posterior, rng_key: jax.Array, findings: Findings) -
         findings.notes.append("One chain cannot show that it missed a mode: run several.")
 
 
-def _columns(values: np.ndarray) -> np.ndarray:
-    """At most `_ROWS` evenly spaced entries of the last axis."""
-    count = values.shape[-1]
-    return values[..., np.linspace(0, count - 1, min(count, _ROWS)).astype(int)]
+def _some(places: np.ndarray) -> np.ndarray:
+    """At most `_ROWS` of them, evenly spaced."""
+    return places[np.linspace(0, len(places) - 1, min(len(places), _ROWS)).astype(int)]
 
 
 def _predictions(posterior: Posterior, draws: Draws, rng_key: jax.Array) -> np.ndarray:
     """The log-likelihood and the mean of some training rows, by chain and draw."""
-    target, shape = posterior.target, draws.values.shape[:2]
-    points = Pointwise(target, on_some_rows(target, None, _ROWS), draws.pooled, rng_key)
-    parts = [np.zeros((*shape, 0))]
-    for name, each in points.log_likelihood.items():
-        parts.append(_columns(each[:, points.kept[name]].reshape(*shape, -1)))
-        site = target.structure.by_name[name]
-        if site.linearizable and not site.integers:
-            means = mixture.moments(points.stacked[name], points.values[name].shape)[0]
-            parts.append(_columns(np.asarray(means).reshape(*shape, -1)))
-    values = np.concatenate(parts, axis=-1)
-    return values[..., np.isfinite(values).all(axis=(0, 1)) & (np.ptp(values, axis=(0, 1)) > 0)]
+    target, count = posterior.target, draws.num_samples
+    forward = on_some_rows(target, None, _ROWS)
+
+    def of_chunk(span: slice) -> np.ndarray:
+        vectors = draws.take(np.arange(span.start, span.stop))
+        points = Pointwise(target, forward, vectors, chunks.keys_of(rng_key, count, span))
+        parts = [np.zeros((len(vectors), 0))]
+        for name, each in points.log_likelihood.items():
+            parts.append(
+                each.reshape(len(vectors), -1)[:, _some(np.flatnonzero(points.kept[name]))]
+            )
+            site = target.structure.by_name[name]
+            if site.linearizable and not site.integers:
+                means = mixture.moments(points.stacked[name], points.values[name].shape)[0]
+                means = np.asarray(means).reshape(len(vectors), -1)
+                parts.append(means[:, _some(np.arange(means.shape[1]))])
+        return np.hstack(parts)
+
+    spans = forward.each_distribution(target.likelihood).spans(count)
+    values = chunks.collect(((span, of_chunk(span)) for span in spans), count)
+    values = values[:, np.isfinite(values).all(axis=0) & (values != values[0]).any(axis=0)]
+    return values.reshape(*draws.values.shape[:2], values.shape[1])
 
 
 def _mixing(values: np.ndarray, tail: float = 0.05) -> tuple[float, float]:

@@ -1,19 +1,23 @@
 """`diagnose`."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 
 from numpyro_bnn.core.options import as_key
+from numpyro_bnn.diagnostics import passes
 from numpyro_bnn.diagnostics.averages import check_ensemble, check_swag
 from numpyro_bnn.diagnostics.chains import check_chains
 from numpyro_bnn.diagnostics.findings import Findings
 from numpyro_bnn.diagnostics.modes import check_laplace, check_point
 from numpyro_bnn.diagnostics.processes import check_processes
-from numpyro_bnn.diagnostics.report import Report
+from numpyro_bnn.diagnostics.report import Problem, Report
 from numpyro_bnn.diagnostics.variational import check_variational
 from numpyro_bnn.posterior import Draws, Posterior
 from numpyro_bnn.posterior.posterior import check_posterior, refreshed
 
+_BATCH = 256
 _CHECKS = {
     "mcmc": check_chains,
     "variational": check_variational,
@@ -31,10 +35,17 @@ def diagnose(posterior: Posterior, rng_key: jax.Array) -> Report:
     an approximation are independent whether it was or not, and so prove nothing.
     """
     check_posterior(posterior, "posterior")
-    posterior = refreshed(posterior)
-    rng_key, held, findings = as_key(rng_key), posterior.distribution, Findings()
-    numbers = [held.values if isinstance(held, Draws) else held, posterior.target.params]
-    if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(numbers)):
+    posterior, findings = refreshed(posterior), Findings()
+    if posterior.target.call.sources and posterior.target.batching is None:
+        posterior = replace(posterior, target=posterior.target.try_minibatched(_BATCH))
+    _check(posterior, as_key(rng_key), findings)
+    if "interrupted" in posterior.details:
+        findings.problems = _after_interruption(posterior.details["interrupted"], findings.problems)
+    return findings.report(repr(posterior))
+
+
+def _check(posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
+    if _has_nan(posterior):
         findings.flag(
             "not_finite",
             "The posterior holds NaN.",
@@ -42,7 +53,7 @@ def diagnose(posterior: Posterior, rng_key: jax.Array) -> Report:
         )
     elif posterior.kind == "ensemble":
         check_ensemble(posterior, rng_key, findings, diagnose)
-        return findings.report(repr(posterior))
+        return
     elif "merged" in posterior.details or (posterior.kind == "point" and _has_classes(posterior)):
         findings.flag(
             "unchecked",
@@ -59,14 +70,37 @@ def diagnose(posterior: Posterior, rng_key: jax.Array) -> Report:
         )
     if posterior.target.structure.processes():
         check_processes(posterior, rng_key, findings)
-    if (rank := posterior.details.get("subspace_rank", held.size)) < held.size:
-        findings.notes.append(f"The draws vary in only {rank} of the {held.size:,} directions.")
+    size = posterior.target.layout.size
+    if (rank := posterior.details.get("subspace_rank", size)) < size:
+        findings.notes.append(f"The draws vary in only {rank} of the {size:,} directions.")
     if posterior.target.carried is not None:
         findings.notes.append("The prior is an earlier posterior, whose errors this cannot see.")
     if posterior.target.params and posterior.kind != "point":
         names = list(posterior.target.params)
         findings.notes.append(f"The `param` sites {names} are point estimates.")
-    return findings.report(repr(posterior))
+
+
+def _after_interruption(share: float, problems: list[Problem]) -> list[Problem]:
+    """Puts the interruption first, since it may be the cause of all the rest."""
+    first = Problem(
+        "interrupted",
+        f"The fit was interrupted at {min(share, 0.99):.0%} of its run.",
+        "Run it again. With `checkpoint=`, the same call resumes where it stopped.",
+    )
+    others = [
+        replace(x, advice=f"Finish the fit first. If this remains: {x.advice}")
+        for x in problems
+        if x.code != "stopped_early"
+    ]
+    return [first, *others]
+
+
+def _has_nan(posterior: Posterior) -> bool:
+    held = posterior.distribution
+    numbers = jax.tree.leaves([None if isinstance(held, Draws) else held, posterior.target.params])
+    return any(np.isnan(x).any() for x in numbers) or (
+        isinstance(held, Draws) and passes.has_nan(held)
+    )
 
 
 def _has_classes(posterior: Posterior) -> bool:

@@ -12,6 +12,7 @@ from numpyro_bnn.diagnostics.findings import Findings
 from numpyro_bnn.diagnostics.pointwise import Pointwise, on_some_rows
 from numpyro_bnn.linalg import Diagonal, Gaussian
 from numpyro_bnn.posterior import Posterior
+from numpyro_bnn.posterior.chunks import Positions
 from numpyro_bnn.posterior.shares import linearization_center
 
 _MAX_OFFSET = 0.3
@@ -20,13 +21,21 @@ _MAX_FACTOR = 1.5
 _RUN_LONGER = "Raise `num_steps`, and standardise the inputs."
 
 
+class _Thorough(Search):
+    """A search that takes its few steps on all the rows, whatever they cost."""
+
+    @property
+    def sees_all_rows(self) -> bool:
+        return True
+
+
 def check_point(posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
     """Tries to descend further from a point estimate."""
     target = posterior.target
     vector = np.asarray(posterior.sample_unconstrained(rng_key, 1)[0])
     point = target.params | target.layout.unravel(vector)
     held = posterior.details.get("evidence_sites", ())
-    search = Search(target.with_all_rows(), jacobian=False, num_steps=0)
+    search = _Thorough(target, jacobian=False, num_steps=0)
     fall = search.evaluate(point)[0] - search.evaluate(search.polish(point, held, 30))[0]
     findings.stats["remaining_descent"] = fall
     size = sum(np.size(leaf) for leaf in jax.tree.leaves(point))
@@ -136,7 +145,7 @@ def _check_linearization(posterior: Posterior, rng_key: jax.Array, findings: Fin
     if not target.likelihood:
         return
     draw_key, forward_key = jax.random.split(rng_key)
-    vectors = posterior.sample_unconstrained(draw_key, 100)
+    vectors = Positions.drawn(posterior.distribution, draw_key, 100)
 
     def log_density(center: jax.Array | None) -> float:
         points = Pointwise(target, on_some_rows(target, center, 200), vectors, forward_key)

@@ -18,13 +18,16 @@ import numpy as np
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.noise import subkeys
 from numpyro_bnn.core.target import Target
+from numpyro_bnn.diagnostics import passes
 from numpyro_bnn.diagnostics.factors import displacements
 from numpyro_bnn.diagnostics.findings import Findings
 from numpyro_bnn.linalg import Diagonal, Draws, Factorized, Gaussian, Mixture
 from numpyro_bnn.posterior import Posterior
+from numpyro_bnn.posterior.chunks import Positions
 
 _TOLERANCE = 0.25
 _GROUPS = 8
+_AFFORDABLE = 1e8  # As `Target.cost` counts.
 _RUN_LONGER = "Run more steps or use larger batches, and leave the rates at their defaults."
 _CHECKS = (
     (
@@ -41,12 +44,21 @@ _CHECKS = (
 
 
 @compiled
-def _group_means(
-    target: Target, groups: jax.Array, mean: Any, std: Any, rng_key: jax.Array, held: Any
+def _full_gradient(target: Target, vector: jax.Array) -> jax.Array:
+    position = target.layout.unravel(vector)
+    gradient = target.over_rows(lambda batch, _: jax.grad(target.energy)(position, batch))
+    return target.layout.ravel(gradient)
+
+
+@compiled
+def _group_mean(
+    target: Target, vectors: Any, mean: Any, std: Any, anchor: Any, rng_key: jax.Array, held: Any
 ) -> jax.Array:
-    """Both statistics, averaged in each group of draws: shape (groups, 2, size).
+    """Both statistics, averaged over some draws: shape (2, size).
 
     ``held`` is the Gaussian that they come from, or the mixture that it is part of, or None.
+    ``anchor`` is the gradient at the mean on all the rows, or None if a batch has them all. Without
+    it the noise of a few rows in many would hide a mean that is far off.
     """
     layout = target.layout
     signs = jnp.array([1.0] if held is None else [1.0, -1.0])
@@ -55,9 +67,14 @@ def _group_means(
         vector, key = inputs
         batch = target.draw_batch(key)
 
+        def gradient_at(point: jax.Array) -> jax.Array:
+            return layout.ravel(jax.grad(target.energy)(layout.unravel(point), batch))
+
+        noise = 0.0 if anchor is None else gradient_at(mean) - anchor
+
         def statistics(sign: jax.Array) -> jax.Array:
             offset = sign * (vector - mean)
-            gradient = layout.ravel(jax.grad(target.energy)(layout.unravel(mean + offset), batch))
+            gradient = gradient_at(mean + offset) - noise
             if isinstance(held, Mixture):
                 gradient += jax.grad(held.log_prob)(mean + offset)
                 return jnp.stack([std * gradient, offset * gradient])
@@ -65,26 +82,31 @@ def _group_means(
 
         return total + jax.vmap(statistics)(signs).mean(axis=0), None
 
-    def group_mean(inputs: Any) -> jax.Array:
-        return jax.lax.scan(add, jnp.zeros((2, layout.size)), inputs)[0] / groups.shape[1]
+    inputs = vectors, subkeys(rng_key, len(vectors))
+    return jax.lax.scan(add, jnp.zeros((2, layout.size)), inputs)[0] / len(vectors)
 
-    keys = subkeys(rng_key, groups.shape[0] * groups.shape[1]).reshape(groups.shape[:2])
-    return jax.lax.map(group_mean, (groups, keys))
+
+def _with_cheap_rows(target: Target) -> Target:
+    """The target without minibatches, if all of its rows are in memory and affordable."""
+    return target if target.cost > _AFFORDABLE or target.call.sources else target.with_all_rows()
 
 
 def stationarity(target: Target, held: Any, rng_key: jax.Array, count: int) -> np.ndarray:
-    """`_group_means` of each component, on a last axis, scaled so that an RMS weighs them."""
+    """`_group_mean` by group, with components on a last axis, scaled so that an RMS weighs them."""
     parts: Any = held.components if isinstance(held, Mixture) else (held,)
     weights = held.weights if isinstance(held, Mixture) else (1.0,)
-    (draw_key, batch_key), found = jax.random.split(rng_key), []
+    (draw_key, *keys), found = jax.random.split(rng_key, 1 + _GROUPS), []
+    target, each = _with_cheap_rows(target), count // _GROUPS
     for part, weight in zip(parts, weights, strict=True):
-        is_gaussian = isinstance(part, Gaussian)
-        std = jnp.sqrt(part.variance()) if is_gaussian else part.pooled.std(axis=0)
-        groups = part.sample(draw_key, count // _GROUPS * _GROUPS).reshape(_GROUPS, -1, part.size)
-        means = _group_means(
-            target, groups, part.mean, std, batch_key, held if is_gaussian else None
-        )
-        found.append(np.sqrt(float(weight) * len(parts)) * np.asarray(means))
+        mean, own = part.mean, held if isinstance(part, Gaussian) else None
+        std = np.sqrt(passes.variance(part) if own is None else part.variance())
+        anchor = _full_gradient(target, mean) if target.batching else None
+        vectors = Positions.drawn(part, draw_key, each * _GROUPS)
+        means = [
+            _group_mean(target, vectors[i * each : (i + 1) * each], mean, std, anchor, key, own)
+            for i, key in enumerate(keys)
+        ]
+        found.append(np.sqrt(float(weight) * len(parts)) * np.stack(means))
     return np.stack(found, axis=-1)
 
 
@@ -102,15 +124,13 @@ def check_variational(posterior: Posterior, rng_key: jax.Array, findings: Findin
     check_run(posterior, findings)
     target, held = posterior.target, posterior.distribution
     size = target.layout.size
-    if target.cost <= 1e8:
-        target = target.with_all_rows()
     note = "This shows that the fit converged, not that its family holds the posterior."
     if isinstance(held, Factorized):
-        _check_factors(posterior, target, rng_key, findings)
+        _check_factors(posterior, _with_cheap_rows(target), rng_key, findings)
         findings.notes.append(f"{note} Factors understate the variance of correlated sites.")
         return
     count = 1000 if size <= 1000 else 128
-    count = min(count, len(held.pooled)) if isinstance(held, Draws) else count
+    count = min(count, held.num_samples) if isinstance(held, Draws) else count
     if count < 8 * _GROUPS:
         findings.flag("unchecked", "There are too few draws to check.", "Raise `num_samples`.")
         return
