@@ -21,6 +21,7 @@ from numpyro_bnn.methods.fitting import fit
 from numpyro_bnn.methods.updating import update
 from numpyro_bnn.posterior import Draws, Posterior, Prediction
 from numpyro_bnn.posterior.merging import merge
+from numpyro_bnn.storage import load, save
 
 __all__ = [
     "Draws",
@@ -36,6 +37,7 @@ __all__ = [
     "handlers",
     "learn_temperature",
     "linalg",
+    "load",
     "mcmc",
     "merge",
     "methods",
@@ -44,6 +46,7 @@ __all__ = [
     "optim",
     "plots",
     "prior_check",
+    "save",
     "to_arviz",
     "update",
     "vi",

@@ -12,10 +12,10 @@ import numpyro_bnn
 
 LAYERS = [
     {"core", "linalg", "handlers"},
-    {"curvature", "nn", "gp"},
+    {"curvature", "nn", "gp", "data"},
     {"mcmc", "vi", "models", "optim"},
     {"posterior"},
-    {"methods"},
+    {"methods", "storage"},
     {"diagnostics"},
     {"plots"},
 ]
@@ -55,15 +55,16 @@ jax.config.update("jax_num_cpu_devices", 3)  # Fails if a backend has started.
 
 
 PUBLIC = {
-    "": """Draws Gaussian Posterior Prediction Target diagnose diagnostics fit gp handlers
+    "": """Draws Gaussian Posterior Prediction Target data diagnose diagnostics fit gp handlers
         learn_temperature linalg mcmc merge methods models nn optim plots prior_check to_arviz
-        update vi""",
+        update vi load save""",
     ".diagnostics": """ClassCorrelation Information Problem Report ScaleSweep Sensitivity
         TemperatureSweep accuracy brier choose_scale class_correlation class_dominance coverage crps
         diagnose ece expected_information learn_temperature nll prior_check prior_predict rmse
         learned_covariance scale_prior scale_sweep scores sensitivity to_arviz
         Certificate Curve Spectrum contraction effective_dimension mode_connectivity pac_bayes
-        empirical_ntk limit_check prior_covariance""",
+        empirical_ntk limit_check prior_covariance Calibration sbc""",
+    ".data": "from_batches shard",
     ".gp": "hsgp kernels latent marginal sparse",
     ".gp.kernels": """ArcSine Constant ConvNNGP Kernel Linear Matern12 Matern32 Matern52 NNGP NTK
         Periodic RBF RationalQuadratic SpectralMixture""",
@@ -80,7 +81,7 @@ PUBLIC = {
     ".optim": "IVONState ivon sample variance",
     ".plots": """class_correlation entropy_map expected_information predictive_bands prior_draws
         reliability scale_sweep sensitivity temperature_sweep training_trace
-        covariance curve_loss loss_surface spectrum""",
+        covariance curve_loss loss_surface spectrum ranks""",
     ".vi": """AutoBayesBiNN AutoGaussianMixture AutoIVON AutoLaplace AutoMeanField AutoOGN AutoRule
         AutoVOGN AutoVON Rule estimates families steps""",
     ".vi.estimates": "GaussNewton Gradient Hessian Messages Probe Relaxation SquaredGradient",

@@ -25,9 +25,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     temporary = final.with_name(f".{final.name[:50]}.{secrets.token_hex(4)}.partial")
     temporary.touch(exist_ok=False)
     try:
-        if (
-            final.exists()
-        ):  # Before anything private is written, and without locking the writer out.
+        # Before anything private is written, and without locking the writer out.
+        if final.exists():
             temporary.chmod(final.stat().st_mode & 0o777 | 0o600)
         mode = temporary.stat().st_mode
         yield temporary
