@@ -1,6 +1,8 @@
 """Every choice that depends on the kind of device."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,6 +10,7 @@ import jaxlib
 import numpy as np
 
 _ALIGNMENT = 64
+_RELEASE = tuple(int(part) for part in jaxlib.__version__.split(".")[:3] if part.isdigit())
 
 
 def _on_cpu() -> bool:
@@ -20,10 +23,23 @@ def compiler_options() -> dict[str, Any]:
         return {}
     # XLA's own loops stop at 256 bits unless asked. A CPU with narrower vectors ignores this.
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-    release = tuple(int(part) for part in jaxlib.__version__.split(".")[:3] if part.isdigit())
-    if (0, 10, 2) <= release < (0, 12):  # The library's sums are silently wrong there.
+    if (0, 10, 2) <= _RELEASE < (0, 12):  # The library's sums are silently wrong there.
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     return options
+
+
+@contextlib.contextmanager
+def partitioning(lane: jax.sharding.Mesh | None) -> Iterator[None]:
+    """The context in which to compile for a lane. JAX 0.10's Shardy cannot divide Philox."""
+    if lane is None or lane.size == 1 or _RELEASE >= (0, 11):
+        yield
+        return
+    before = jax.config.jax_use_shardy_partitioner
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", before)
 
 
 def device_copy(array: np.ndarray) -> jax.Array:

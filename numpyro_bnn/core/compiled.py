@@ -99,8 +99,10 @@ def compiled(fn: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         program, arrays = programs.find(args, kwargs)
-        is_spread = devices.lane_of(arrays) is not None and not _is_traced()
-        return devices.local(program(arrays)) if is_spread else program(arrays)
+        if (lane := devices.lane_of(arrays)) is None or _is_traced():
+            return program(arrays)
+        with backend.partitioning(lane):
+            return devices.local(program(arrays))
 
     return wrapper
 
@@ -116,7 +118,9 @@ def prepared(fn: Callable[P, R]) -> Callable[P, Callable[[], R]]:
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Callable[[], R]:
         program, arrays = programs.find(args, kwargs)
-        executable, is_x64 = program.lower(arrays).compile(), jnp.result_type(float).itemsize == 8
+        with backend.partitioning(devices.lane_of(arrays)):
+            executable = program.lower(arrays).compile()
+        is_x64 = jnp.result_type(float).itemsize == 8
 
         def job() -> R:
             with jax.enable_x64(is_x64):
