@@ -73,7 +73,12 @@ def describe(model: Any) -> Node | None:
     for name in _MODELS[tag][1]:
         value = getattr(model, name)
         node[name] = _describe_process(value) if isinstance(value, Process) else value
-    return node
+    return _plain(node)
+
+
+def _plain(node: Any) -> Any:
+    """Options that came as NumPy scalars, as from a grid of them, become Python's."""
+    return jax.tree.map(lambda x: x.item() if isinstance(x, np.generic) else x, node)
 
 
 def _describe_table(table: Table) -> Node:

@@ -55,12 +55,18 @@ def read_rows(array: Any, chosen: np.ndarray) -> np.ndarray:
     return array.read(chosen) if sources.is_rows(array) else np.asarray(array)[chosen]
 
 
-def encode(target: Target, data: bool | None, omit: Collection[str]) -> list[dict[str, Any]]:
-    """A record of each argument. The options are those of `save`."""
+def encode(
+    target: Target, data: bool | None, omit: Collection[str]
+) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """A record of each argument, and what is in those that are left out for want of a form.
+
+    The options are those of `save`.
+    """
     call, listed = target.call, slots(target.call)
     _require_known("omit", omit, [slot.name for slot in listed])
     leaves = {name: static.value for name, static in call.fixed} | call.arrays
     kept_out, arrays, records = _kept_out(target, data), call.data, []
+    formless = {}
     for slot in listed:
         own = {name: leaves[name] for name in slot.leaves}
         record: dict[str, Any] = {"name": slot.name, "keyword": slot.is_keyword}
@@ -88,13 +94,10 @@ def encode(target: Target, data: bool | None, omit: Collection[str]) -> list[dic
             record["value"] = values.encode(value)
         except Unstorable as error:
             if not gaps and slot.name not in omit:
-                raise ValueError(
-                    f"The argument `{slot.name}` holds {error}, which a file cannot. Save with "
-                    f"`omit=[{slot.name!r}]`, and pass it to `load` in `arguments`."
-                ) from None
+                formless[slot.name] = str(error)
             record = {"tables": []} | record | {"needed": "was left out"}
         records.append(record)
-    return records
+    return records, formless
 
 
 def _require_known(option: str, given: Collection[str], names: list[str]) -> None:

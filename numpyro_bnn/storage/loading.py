@@ -179,13 +179,9 @@ class _Reader:
 
     def _reordered(self, details: dict[str, Any]) -> dict[str, Any]:
         old, new = self.layout, self.target.layout
-        if old == new:
+        if old == new or "prior_mean" not in details:
             return details
-        orders = {
-            "prior_mean": distributions.permutation(old, new),
-            "is_conjugate": np.array([old.names.index(name) for name in new.names]),
-        }
-        return details | {n: details[n][order] for n, order in orders.items() if n in details}
+        return details | {"prior_mean": details["prior_mean"][distributions.permutation(old, new)]}
 
     def _target(self, node: Any) -> Target:
         target, dtype, carried = self.target, self.target.temperature.dtype, None

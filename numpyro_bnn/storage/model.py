@@ -1,5 +1,6 @@
 """What a document says of the model: all of a ready-made one, and any rescaling of its priors."""
 
+import sys
 from typing import Any
 
 from numpyro_bnn import handlers
@@ -60,6 +61,7 @@ def _ready_made(node: Any, given: Model | None, limit: int) -> Model:
         fault = f"is not from {maker}" if "type" in changed else f"has another {changed[0]}"
         remedy = "Pass one with the options of the fit." if own else "Leave out `model`."
         raise ValueError(f"`model` {fault}, unlike the model that was fitted. {remedy}")
+    limit = limit if given is None else sys.maxsize  # The sizes are then the user's own.
     try:
         return _description.rebuild(
             node, given, limit, lambda x: values.floats(values.in_memory(x))

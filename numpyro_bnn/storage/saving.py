@@ -32,7 +32,8 @@ def save(
     """Writes a posterior to one safetensors file, which `load` opens in any later release.
 
     The file holds the training data, and no code: neither a model of yours nor an argument that is
-    callable. It replaces an old file only when it is whole.
+    callable. Any other argument that a file has no form for is left out with a warning. An old
+    file is replaced only when the new one is whole.
 
     Args:
         posterior: Any posterior.
@@ -54,17 +55,26 @@ def save(
     target = posterior.target
     is_wide = np.asarray(target.temperature).dtype == np.float64
     with jax.enable_x64(is_wide), eagerly():
+        records, formless = arguments.encode(target, data, as_names(omit) or ())
         document = {
             "written_by": _versions(),
             "precision": "float64" if is_wide else "float32",
             "model": model.encode(target.call.model),
-            "arguments": (records := arguments.encode(target, data, as_names(omit) or ())),
+            "arguments": records,
             "sites": sites.encode(target.structure),
             "posterior": _encode(posterior, None),
         }
         document["check"], obstacle = _check(posterior, arguments.left_out(records, target.call))
         container.write(path, document)
-    if obstacle:  # Only now, since a filter may make a warning an error.
+    # Only now, since a filter may make a warning an error.
+    for name, content in formless.items():
+        warnings.warn(
+            f"The posterior is saved in {os.fspath(path)!r} without the argument `{name}`, which "
+            f"holds {content}. Keep it, since `load` needs it in `arguments`. With "
+            f"`omit=[{name!r}]` there is no warning.",
+            stacklevel=2,
+        )
+    if obstacle:
         warnings.warn(
             f"The posterior is saved in {os.fspath(path)!r}, but `load` will compare only a "
             f"model's sites with those of the fit, and not its density: {obstacle}.",

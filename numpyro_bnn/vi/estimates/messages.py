@@ -90,11 +90,6 @@ class Messages(Estimator):
             )
         return replace(family, plan=plan)
 
-    def details(self, family: MeanField, view: View, q: Any) -> dict[str, Any]:
-        return {
-            "is_conjugate": np.array([s.mode in ("exact", "summed") for s in family.plan.sites])
-        }
-
     def __call__(self, family: MeanField, view: View, q: Any, baseline: Any = None) -> Estimate:
         plan, design = family.plan, _design(family.plan, view, q)
         with jax.default_matmul_precision("highest"):

@@ -1,0 +1,119 @@
+"""The format keeps up with the classes that it stores, and its documentation with the format."""
+
+import dataclasses
+import hashlib
+import re
+from pathlib import Path
+
+import pytest
+from storage.checks import fixture, nodes, read
+from storage.kinds import FIXTURES
+
+import numpyro_bnn as bnn
+from numpyro_bnn import linalg
+from numpyro_bnn.core.call import Call
+from numpyro_bnn.core.rescaled import Rescaled
+from numpyro_bnn.core.rows import Batching
+from numpyro_bnn.core.target import Carried
+from numpyro_bnn.core.types import Kind
+from numpyro_bnn.linalg import factors
+from numpyro_bnn.models import _description, _labels, _process, _scalers, _table
+from numpyro_bnn.nn import priors
+from numpyro_bnn.storage import distributions
+
+PACKAGE = Path(bnn.__file__).parent
+MANUAL = (Path(__file__).parents[2] / "docs" / "saving.md").read_text("utf-8")
+FORMAT = MANUAL.partition("## The file format")[2]
+MODELS = {tag: cls for tag, (cls, _) in _description._MODELS.items()}
+
+# Before the bar are the fields that a file holds. Those after it are rebuilt from the model, or
+# matter only while a fit runs.
+FIELDS = {
+    bnn.Posterior: """target distribution method kind history sample_stats log_evidence details
+        members""",
+    bnn.Target: """call temperature heats_prior params dispersion shifts likelihood batching columns
+        carried frozen | structure shuffled""",
+    Call: "arrays fixed | names treedef raw fingerprint given",
+    Carried: "gaussian forgetting",
+    Batching: "groups arrays plates sites local",
+    Rescaled: "model alpha sites",
+    linalg.Draws: "values",
+    linalg.Gaussian: "mean structure",
+    linalg.Mixture: "components weights",
+    linalg.Factorized: "factors | layout",
+    linalg.Diagonal: "precision",
+    linalg.Dense: "precision_tril",
+    linalg.LowRank: "scale axes stretch",
+    linalg.Kronecker: """input_axes output_axes input_scale output_scale precision has_bias
+        outputs_first""",
+    linalg.Blocks: "parts sites | layout",
+    factors.Normal: "loc precision",
+    factors.MultivariateNormal: "loc precision_tril block",
+    factors.Gamma: "concentration rate sign",
+    factors.Dirichlet: "concentration is_beta",
+    factors.Categorical: "logits is_bernoulli",
+    factors.Dropped: "loc keep",
+    factors.Point: "factor",
+    MODELS["regression"]: "inputs x_scaler targets y_scaler hidden activation prior noise",
+    MODELS["classification"]: "inputs x_scaler labels hidden activation prior",
+    MODELS["gp_regression"]: "inputs x_scaler targets y_scaler noise f h noise_start",
+    MODELS["gp_classification"]: "inputs x_scaler labels f",
+    MODELS["volatility"]: "inputs x_scaler targets y_scaler f warp num_terms",
+    MODELS["garch"]: "inputs x_scaler targets y_scaler order times returns",
+    _table.Table: "row_shape columns has_gaps | argument",
+    _labels.Labels: "values dtype",
+    _scalers.InputScaler: "offset mean inverse_std",
+    _scalers.TargetScaler: "mean std",
+    _process.Process: "kernel layers is_point start inducing spread | name",
+    priors.Gaussian: "scale fan_in",
+    priors.Laplace: "scale fan_in",
+    priors.StudentT: "scale fan_in df",
+    priors.Hierarchical: "scale fan_in spread",
+    priors.ARD: "scale fan_in spread",
+    priors.Binary: "scale fan_in",
+    priors.PointEstimate: "",
+}
+ADVICE = "Teach `storage` the change, keep old files opening, and describe it in docs/saving.md."
+
+
+@pytest.mark.parametrize("cls", FIELDS, ids=lambda cls: cls.__name__)
+def test_the_format_knows_every_field_of_what_it_stores(cls):
+    found = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(cls)]
+    assert set(found) == set(FIELDS[cls].replace("|", "").split()), ADVICE
+
+
+def test_the_format_knows_every_class_of_what_it_stores():
+    exported = {getattr(m, name) for m in (linalg, factors, priors) for name in m.__all__}
+    assert exported - {factors.Factor, factors.Continuous} <= set(FIELDS), ADVICE
+    assert set(bnn.models.__all__) == set(MODELS), ADVICE
+    assert all(f"`{kind}`" in FORMAT for kind in Kind.__args__), ADVICE
+
+
+def test_the_details_that_the_package_reads_are_those_of_the_format():
+    """A key that was renamed would be missing from every earlier file."""
+    source = "".join(path.read_text("utf-8") for path in PACKAGE.rglob("*.py"))
+    uses = r'details(?:\[|\.get\()"(\w+)"|"(\w+)" (?:not )?in [\w.]*details'
+    used = {first or second for first, second in re.findall(uses, source)}
+    table = FORMAT.partition("keys of `details`")[2].partition("###")[0]
+    listed = set(re.findall(r"`(\w+)`", table))
+    assert used - {"history", "evidence_variances"} <= listed, ADVICE  # No posterior keeps those.
+    assert all(f'"{key}"' in source for key in listed), ADVICE
+
+
+def test_every_name_in_a_file_is_documented_and_every_form_has_a_fixture():
+    fields, tags = set(), set()
+    for path in FIXTURES.glob("*/*.safetensors"):
+        document = read(path)[0]
+        pairs = [(node, key) for node, key in nodes(document) if isinstance(node, dict)]
+        fields |= {key for _, key in pairs} - {"tensor"}
+        fields |= {key for key, _ in document["posterior"]["details"]} - {"note"}  # A user's.
+        tags |= {node[key] for node, key in pairs if key == "type"}
+    assert [name for name in fields | tags if f"`{name}`" not in FORMAT] == []
+    assert {*distributions._STRUCTURES, *distributions._FACTORS, *MODELS} <= tags
+
+
+def test_a_tensors_checksum_is_as_documented():
+    document, tensors = read(fixture("von"))
+    name = document["posterior"]["distribution"]["covariance"]["precision_tril"]["tensor"]
+    expected = hashlib.sha256(b"F32[2,2]" + tensors[name].tobytes()).hexdigest()
+    assert {"name": name, "sha256": expected} in document["checksums"]
