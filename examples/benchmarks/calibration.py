@@ -1,7 +1,7 @@
 """Simulation-based calibration of the library's own methods, and of a sampler broken on purpose.
 
-Each method runs with its defaults, and meets the same simulated data sets. The stochastic-gradient
-samplers and SWAG take half of the rows in a batch.
+Each method meets the same simulated data sets. It runs with its defaults, but NUTS and MCLMC with
+fewer chains. The stochastic-gradient samplers and SWAG take half of the rows in a batch.
 """
 
 import argparse
@@ -48,11 +48,11 @@ MODELS = {
     "linear": (linear, np.random.default_rng(0).normal(size=(ROWS, 3)) @ CORRELATED.T, np.eye(3)),
 }
 METHODS = {
-    "nuts": methods.nuts(),
-    "mclmc": methods.mclmc(),
+    "nuts": methods.nuts(num_chains=1),
+    "mclmc": methods.mclmc(num_chains=4),
     "sghmc": methods.sghmc(),
     "sgld": methods.sgld(),
-    "broken": counting_twice(methods.mclmc(num_steps=4000, num_chains=4)),
+    "broken": counting_twice(methods.mclmc(num_chains=4)),
     "von": methods.von(),
     "ivon": methods.ivon(),
     "laplace": methods.laplace(),

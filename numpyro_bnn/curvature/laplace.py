@@ -59,8 +59,9 @@ def laplace(
     held = names + fixed if names else tuple(n for n in fixed if n in prior_scale_sites(by_row))
     point = search.polish(point, held, search.num_steps // 4)
     local = Local(by_row, point, by_row.layout.select(set(point) - set(names + fixed)))
-    local, precision, energy, decrement = _newton(search, local, form)
-    details["mode_offset"] = float(np.sqrt(decrement / max(precision.effective_size, 1)))
+    local, precision, energy, offsets = _newton(search, local, form)
+    details["mode_offset"] = float(np.sqrt(np.sum(offsets**2) / max(precision.effective_size, 1)))
+    details["largest_mode_offset"] = float(np.max(np.abs(offsets), initial=0))
     details["repaired"] = precision.repaired
     details |= precision.details if isinstance(precision, Structured) else {}
 
@@ -109,10 +110,10 @@ def _evidence_sites(target: Target) -> tuple[str, ...]:
 
 def _newton(
     search: Search, local: Local, form: Form
-) -> tuple[Local, Precision | Structured, float, float]:
+) -> tuple[Local, Precision | Structured, float, np.ndarray]:
     """Takes Newton steps while they help, which lands a quadratic energy on its exact minimum.
 
-    Returns the place, and its precision, energy and Newton decrement.
+    Returns the place, and its precision, its energy, and the next step in standard deviations.
     """
 
     def evaluate(local: Local) -> tuple[float, np.ndarray]:
@@ -129,10 +130,11 @@ def _newton(
     turns = min(20 if is_small else 1, search.num_steps // 100)
     for turn in range(turns + 1):
         precision = form(local)
-        decrement = float(np.sum(precision.whiten(gradient) ** 2))
+        offsets = precision.whiten(gradient)
+        decrement = float(np.sum(offsets**2))
         if turn == turns or decrement < 1e-8:
             break
-        step = -precision.color(precision.whiten(gradient))
+        step = -precision.color(offsets)
         for length in (1.0, 0.5, 0.25, 0.1) if is_small else (1.0,):
             vector = np.asarray(local.vector)
             trial = replace(local, point=local.at((vector + length * step).astype(vector.dtype)))
@@ -143,7 +145,7 @@ def _newton(
                 break
         else:
             break
-    return local, precision, energy, decrement
+    return local, precision, energy, offsets
 
 
 def _joint(

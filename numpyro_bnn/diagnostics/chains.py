@@ -20,6 +20,7 @@ from numpyro_bnn.posterior import Draws, Posterior, chunks, mixture
 _ROWS = 200
 _MOST_DRAWS = 8000  # Longer chains are thinned to so many in all, but to no fewer than 100 each.
 _MAX_R_HAT = 1.05
+_APART_R_HAT = 1.1
 _MIN_ESS = 100
 _FEW_VALUES = 50
 
@@ -43,9 +44,10 @@ def check_chains(posterior: Posterior, rng_key: jax.Array, findings: Findings) -
     draws = Draws(draws.values[:, :: -(-length // max(_MOST_DRAWS // chains, 100))])
     predictions = _predictions(posterior, draws, rng_key)
     subject = "predictions" if predictions.size else "latent values"
-    r_hat, ess = _mixing(
-        predictions if predictions.size else draws.values[..., _some(np.arange(size))]
-    )
+    checked = predictions if predictions.size else draws.values[..., _some(np.arange(size))]
+    r_hat, ess = _mixing(checked)
+    if r_hat > _APART_R_HAT:
+        _check_modes(checked, subject, findings)
     if hyperparameters := [n for n in kernel_sites(target) if n in target.layout.names]:
         # They mix slowly under whitened values, and barely show at the training rows.
         own = _mixing(draws.values[..., _some(target.layout.indices(hyperparameters))])
@@ -71,6 +73,23 @@ def check_chains(posterior: Posterior, rng_key: jax.Array, findings: Findings) -
         )
     if chains == 1:
         findings.notes.append("One chain cannot show that it missed a mode: run several.")
+
+
+def _check_modes(values: np.ndarray, subject: str, findings: Findings) -> None:
+    """Chains that disagree, though each has settled, are kept apart by more than a short run."""
+    # A chain that never moves has no R-hat of its own, and is reported as frozen.
+    own = [_mixing(chain[None])[0] for chain in values if np.ptp(chain, axis=0).any()]
+    if len(own) < 2 or not np.median(own) <= _MAX_R_HAT:
+        return
+    centers, spread = np.median(values, axis=1), np.median(values.std(axis=1), axis=0) + 1e-30
+    gaps = np.quantile(abs(centers - np.median(centers, axis=0)) / spread, 0.95, axis=1)
+    findings.flag(
+        "stuck_chain",
+        f"The chains have settled in different modes. The {subject} of chain {gaps.argmax()} lie "
+        f"{gaps.max():.2g} standard deviations from the median chain's.",
+        "A longer run may not join them, and each mode counts by its chains and not by its mass. "
+        "`parallel_tempering` weighs the modes of a small model.",
+    )
 
 
 def _some(places: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from numpyro_bnn.posterior import Posterior
 from numpyro_bnn.posterior.chunks import Positions
 from numpyro_bnn.posterior.shares import linearization_center
 
-_MAX_OFFSET = 0.3
+_MAX_OFFSET, _MAX_SINGLE_OFFSET = 0.3, 1.0
 _MAX_GAP = 0.1
 _MAX_FACTOR = 1.5
 _RUN_LONGER = "Raise `num_steps`, and standardise the inputs."
@@ -52,10 +52,12 @@ def check_laplace(posterior: Posterior, rng_key: jax.Array, findings: Findings) 
     """Adds what a Laplace approximation shows."""
     details, held = posterior.details, posterior.distribution
     findings.stats["mode_offset"] = offset = details.get("mode_offset", np.nan)
-    if not offset <= _MAX_OFFSET:
+    largest = details.get("largest_mode_offset", offset)
+    if not (offset <= _MAX_OFFSET and largest <= _MAX_SINGLE_OFFSET):
         findings.flag(
             "not_at_mode",
-            f"The Gaussian is centred about {offset:.2g} standard deviations from a mode.",
+            f"The Gaussian is centred about {offset:.2g} standard deviations from a mode, and "
+            f"{largest:.2g} in its worst direction.",
             _RUN_LONGER,
         )
     if details.get("repaired"):

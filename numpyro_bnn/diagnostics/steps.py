@@ -10,8 +10,15 @@ _MAX_HEAT = 1.3  # A temperature over its exact value: the factor on the varianc
 # Of MCLMC as measured, on an ordinary model and on a network. The errors have a heavy tail.
 _MAX_ENERGY_VARIANCE = {False: 0.025, True: 0.25}
 _MAX_UNDONE = 0.1
+_MIN_ACCEPT_PROB = 0.3
 _MIN_SWAP_RATE = 0.1
 _MIN_ROUND_TRIPS = 20
+# By a statistic that a sampler has: the option that sets its step.
+_OPTIONS = {
+    "energy_variance": "energy_variance",
+    "excess_variance": "max_excess_variance",
+    "accept_prob": "target_accept_prob",
+}
 
 
 def check_steps(posterior: Posterior, findings: Findings) -> None:
@@ -24,12 +31,12 @@ def check_steps(posterior: Posterior, findings: Findings) -> None:
         _check_divergences(stats["diverging"], is_loose, findings)
     signs = [*_limit_signs(posterior, findings), *_heat_signs(posterior, findings)]
     if signs:
-        options = "`energy_variance`" if "energy_variance" in stats else "`max_excess_variance`"
+        option = next((f" and `{_OPTIONS[name]}`" for name in _OPTIONS if name in stats), "")
         findings.flag(
             "step_too_large",
             f"The step is too large for the draws to be right: {'; '.join(signs)}.",
-            f"Leave `step_size` and {options} unset, or lower them. Longer warm-up and larger "
-            "batches help too.",
+            f"Leave `step_size`{option} at the default. Longer warm-up helps too, and so do "
+            "larger batches.",
         )
     if is_loose:
         findings.notes.append(
@@ -77,6 +84,10 @@ def _limit_signs(posterior: Posterior, findings: Findings) -> list[str]:
         findings.stats["energy_variance"] = found = float(stats["energy_variance"].mean())
         if not found <= _MAX_ENERGY_VARIANCE[default_variance(posterior.target) > TIGHT]:
             signs.append(f"its error in energy has a variance of {found:.2g} for each value")
+    if "accept_prob" in stats:
+        findings.stats["accept_prob"] = least = float(stats["accept_prob"].mean(axis=1).min())
+        if not least >= _MIN_ACCEPT_PROB:
+            signs.append(f"a chain accepts only {least:.0%} of its proposals")
     return signs
 
 

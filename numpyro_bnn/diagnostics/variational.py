@@ -7,6 +7,7 @@ e its standardised value and g the gradient of the energy,
 
 The first is about the distance to the best mean, in standard deviations. The second is about the
 ratio of the variance to the best one, less 1. Both are measured afresh, on the model itself.
+Each is judged by its RMS over a site, and then value by value, since a few can hide among many.
 """
 
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import stdtrit
 
 from numpyro_bnn.core.compiled import compiled
 from numpyro_bnn.core.noise import subkeys
@@ -27,6 +29,7 @@ from numpyro_bnn.posterior.chunks import Positions
 
 _TOLERANCE = 0.25
 _GROUPS = 8
+_FALSE_ALARMS = 0.01
 _AFFORDABLE = 1e8  # As `Target.cost` counts.
 _RUN_LONGER = "Run more steps or use larger batches, and leave the rates at their defaults."
 _CHECKS = (
@@ -34,11 +37,13 @@ _CHECKS = (
         "mean_error",
         "mean_not_converged",
         "The means of site {!r} are about {:.2g} standard deviations from their optimum.",
+        "{} of the means in the sites {} are over a standard deviation from their optimum.",
     ),
     (
         "variance_error",
         "variances_not_learned",
         "The variances of site {!r} were not learned: they miss the curvature by about {:.0%}.",
+        "{} of the variances in the sites {} miss the curvature by a factor of over two.",
     ),
 )
 
@@ -54,7 +59,7 @@ def _full_gradient(target: Target, vector: jax.Array) -> jax.Array:
 def _group_mean(
     target: Target, vectors: Any, mean: Any, std: Any, anchor: Any, rng_key: jax.Array, held: Any
 ) -> jax.Array:
-    """Both statistics, averaged over some draws: shape (2, size).
+    """Both statistics and e^2, averaged over some draws: shape (3, size).
 
     ``held`` is the Gaussian that they come from, or the mixture that it is part of, or None.
     ``anchor`` is the gradient at the mean on all the rows, or None if a batch has them all. Without
@@ -75,15 +80,16 @@ def _group_mean(
         def statistics(sign: jax.Array) -> jax.Array:
             offset = sign * (vector - mean)
             gradient = gradient_at(mean + offset) - noise
+            square = (offset / std) ** 2
             if isinstance(held, Mixture):
                 gradient += jax.grad(held.log_prob)(mean + offset)
-                return jnp.stack([std * gradient, offset * gradient])
-            return jnp.stack([std * gradient, offset * gradient - (offset / std) ** 2])
+                return jnp.stack([std * gradient, offset * gradient, square])
+            return jnp.stack([std * gradient, offset * gradient - square, square])
 
         return total + jax.vmap(statistics)(signs).mean(axis=0), None
 
     inputs = vectors, subkeys(rng_key, len(vectors))
-    return jax.lax.scan(add, jnp.zeros((2, layout.size)), inputs)[0] / len(vectors)
+    return jax.lax.scan(add, jnp.zeros((3, layout.size)), inputs)[0] / len(vectors)
 
 
 def _with_cheap_rows(target: Target) -> Target:
@@ -119,6 +125,19 @@ def rms_bias(means: np.ndarray) -> tuple[float, float]:
     return float(np.sqrt(max(squared, 0))), float(np.sqrt(max(squared - 4 * error, 0)))
 
 
+def _strays(means: np.ndarray) -> np.ndarray:
+    """Which means and which variances are far off, beyond the doubt that so many tests leave."""
+    shifts, ratios = means[:, 0], 1 + means[:, 1] / np.maximum(means[:, 2], 1e-30)
+    groups, size = shifts.shape
+    margin = -stdtrit(groups - 1, _FALSE_ALARMS / (4 * size)) / np.sqrt(groups)
+
+    def outside(x: np.ndarray, low: float, high: float) -> np.ndarray:
+        center, doubt = x.mean(axis=0), margin * x.std(axis=0, ddof=1)
+        return (center + doubt < low) | (center - doubt > high)
+
+    return np.stack([outside(shifts, -1, 1), outside(ratios, 0.5, 2)])
+
+
 def check_variational(posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
     """Adds what a variational posterior shows."""
     check_run(posterior, findings)
@@ -143,18 +162,22 @@ def check_variational(posterior: Posterior, rng_key: jax.Array, findings: Findin
         )
         return
 
-    for i, (stat, code, message) in enumerate(_CHECKS):
+    strays = _strays(means[..., 0]) if not isinstance(held, Mixture) else np.zeros((2, size), bool)
+    for i, (stat, code, message, of_few) in enumerate(_CHECKS):
         biases = {
             name: rms_bias(means[:, i, part].reshape(_GROUPS, -1))
             for name, part in target.layout.slices.items()
         }
         worst = max(biases, key=lambda name: biases[name][::-1])
         findings.stats[stat] = biases[worst][0]
+        advice = _RUN_LONGER
+        if stat == "variance_error" and posterior.details.get("empirical_fisher"):
+            advice = "Squared gradients are not the curvature here. Use `ivon` or `von`."
         if biases[worst][1] > _TOLERANCE:
-            advice = _RUN_LONGER
-            if stat == "variance_error" and posterior.details.get("empirical_fisher"):
-                advice = "Squared gradients are not the curvature here. Use `ivon` or `von`."
             findings.flag(code, message.format(worst, biases[worst][0]), advice)
+        elif strays[i].any():
+            sites = [name for name, part in target.layout.slices.items() if strays[i, part].any()]
+            findings.flag(code, of_few.format(strays[i].sum(), sites), advice)
     if isinstance(held, Mixture):
         note += " A mixture holds only the modes that its components started near."
     if isinstance(held, Gaussian) and isinstance(held.structure, Diagonal):

@@ -29,9 +29,13 @@ def test_chains_that_disagree_stick_or_crawl(key):
     shifted, frozen = exact_draws(), exact_draws()
     shifted[0] += 0.5
     frozen[1] = frozen[1, 0]
-    assert "r_hat" in codes(chains(linear, shifted, X, Y), key)
+    assert {"r_hat", "stuck_chain"} <= codes(chains(linear, shifted, X, Y), key)
+    assert "of chain 0 lie" in " ".join(
+        str(bnn.diagnose(chains(linear, shifted, X, Y), key)).split()
+    )
     assert "frozen_chain" in codes(chains(linear, frozen, X, Y), key)
-    assert "low_ess" in codes(chains(linear, exact_draws()[:, :10].repeat(50, axis=1), X, Y), key)
+    crawling = 0.1 * exact_draws() + exact_draws()[:, :5].repeat(100, axis=1)
+    assert codes(chains(linear, crawling, X, Y), key) == {"low_ess", "r_hat"}
 
 
 def test_a_symmetry_of_the_weights_raises_no_alarm(key):
@@ -48,7 +52,7 @@ def test_a_symmetry_of_the_weights_raises_no_alarm(key):
 
 def test_divergences_are_counted(key):
     posterior = fit(linear, X, Y, method=bnn.methods.nuts(step_size=3.0, num_steps=100))
-    assert {"divergences", "frozen_chain"} <= codes(posterior, key)
+    assert {"divergences", "frozen_chain", "step_too_large"} <= codes(posterior, key)
 
 
 def test_an_sgld_step_that_is_too_large(key):
@@ -71,6 +75,23 @@ def test_independent_draws_prove_nothing(shift, factor, expected, key):
     gaussian = bnn.Gaussian(mean + shift * diagonal**-0.5, bnn.linalg.Diagonal(diagonal / factor))
     posterior = bnn.Posterior(bnn.Target.from_model(linear, X, Y), gaussian, kind="variational")
     assert codes(posterior, key) == expected
+
+
+def test_one_wrong_value_does_not_hide_among_many(key):
+    x, y = 3 * np.eye(100), np.zeros(100)
+    precision, one = np.diag(linear_posterior(x, y)[1]), np.eye(100)[7]
+    target, offset = bnn.Target.from_model(linear, x, y), 2 * one * precision**-0.5
+
+    def found(mean, precision):
+        gaussian = bnn.Gaussian(mean, bnn.linalg.Diagonal(precision))
+        return codes(bnn.Posterior(target, gaussian, kind="variational"), key)
+
+    assert found(0 * one, precision) == set()
+    assert found(offset, precision) == {"mean_not_converged"}
+    assert found(0 * one, precision * 50**one) == {"variances_not_learned"}
+    away = fit(linear, x, y, method=bnn.methods.laplace(start={"w": offset}))
+    assert codes(away, key) == {"not_at_mode"}
+    assert away.details["largest_mode_offset"] == pytest.approx(2, rel=1e-3)
 
 
 def test_an_svi_run_that_stops_before_its_schedule(key):
