@@ -48,7 +48,7 @@ def load(folder, part, *scaling, **options):
     return standardized(x, *scaling, **options), y
 
 
-def model(x, y=None):
-    logits = bnn.nn.mlp("net", x, [256, 10])
+def model(x, y=None, width=256):
+    logits = bnn.nn.mlp("net", x, [width, 10])
     with numpyro.plate("data", len(x)):
         numpyro.sample("y", dist.Categorical(logits=logits), obs=y)

@@ -4,6 +4,7 @@ The clock is read whenever `fit` counts steps on its progress bar, shown or not.
 holds all that the loop does after warm-up, on the host too, and no checks or tuning.
 """
 
+import functools
 import itertools
 import time
 from unittest import mock
@@ -33,6 +34,7 @@ def from_pixels(x, y=None):
 
 
 MODELS = {"mlp": _fashion.model, "plain": plain_model, "lenet": lenet, "pixels": from_pixels}
+MODELS |= {width: functools.partial(_fashion.model, width=width) for width in (64, 640)}
 
 
 def _fitting(model, data, method, skipped, batch_size=BATCH, each=1):
@@ -67,14 +69,14 @@ def _lengths(num_steps, thinning):
     }
 
 
-def langevin(folder, num_steps, thinning, name="sgld", model="mlp", data="fashion"):
+def langevin(folder, num_steps, thinning, name="sgld", model="mlp", data="fashion", on_disk=False):
     method = getattr(bnn.methods, name)(**_lengths(num_steps, thinning))
-    return _fitting(MODELS[model], arrays(folder, data), method, WARMUP * thinning)
+    return _fitting(MODELS[model], arrays(folder, data, on_disk), method, WARMUP * thinning)
 
 
-def ivon(folder, num_steps):
+def ivon(folder, num_steps, model="mlp", data="fashion"):
     method = bnn.methods.ivon(num_steps=num_steps)
-    return _fitting(_fashion.model, arrays(folder, "fashion"), method, 1)
+    return _fitting(MODELS[model], arrays(folder, data), method, 1)
 
 
 def mclmc(folder, num_steps, thinning):

@@ -18,9 +18,10 @@ import numpy as np
 BATCH = 128
 
 
-def arrays(folder, name):
-    """The inputs and targets that `peers.py` has saved under a name."""
-    return [np.load(Path(folder) / f"{name}-{part}.npy") for part in "xy"]
+def arrays(folder, name, on_disk=False):
+    """The inputs and targets that `_race.py` has saved under a name."""
+    mode = "r" if on_disk else None
+    return [np.load(Path(folder) / f"{name}-{part}.npy", mmap_mode=mode) for part in "xy"]
 
 
 def peak_megabytes():

@@ -5,26 +5,14 @@ their runs. Batches hold 128 rows. A peer that is not installed is skipped: they
 torch with ivon-opt.
 """
 
-import contextlib
-import json
 import shutil
-import subprocess
 import sys
-import tempfile
-from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
 
 import _fashion
 import numpy as np
 import uci
-
-
-class Contender(NamedTuple):
-    group: str
-    function: str
-    options: dict
-
+from _race import Contender, race_groups, steps
 
 # By default a chain keeps every 57th step of 784-256-10, and every 123rd of LeNet, which a run of a
 # few seconds must keep more often. MCLMC's lengths are in gradients.
@@ -32,7 +20,6 @@ MLP = {"num_steps": 1200, "thinning": 60}
 LENET = {"num_steps": 90, "thinning": 30, "data": "images"}
 CONCRETE = {"num_steps": 5000, "thinning": 20}
 PIXELS = MLP | {"model": "pixels"}
-QUICK = {"num_steps": 4, "thinning": 2}
 CONTENDERS = {
     "optax Adam": Contender("mlp", "_jax_peers.adam", {"num_steps": 1200}),
     "sgld": Contender("mlp", "_ours.langevin", MLP),
@@ -89,57 +76,6 @@ def datasets(group, options):
     return {"fashion": (x, y)}
 
 
-def start(contender, folder, options):
-    module, name = contender.function.split(".")
-    python = options.torch_python if module == "_torch_peers" else sys.executable
-    given = contender.options
-    given = given | {key: n for key, n in QUICK.items() if options.quick and key in given}
-    worker = Path(__file__).with_name("_worker.py")
-    command = [python, worker, module, name, folder, json.dumps(given)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-
-def ask(name, process):
-    process.stdin.write("\n")
-    process.stdin.flush()
-    if not (line := process.stdout.readline()):
-        raise SystemExit(f"{name} failed.")
-    return json.loads(line)
-
-
-def race(names, group, options):
-    """The runs of each contender that is installed. The first has the compile, and is not timed."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        for name, (x, y) in datasets(group, options).items():
-            np.save(Path(folder) / f"{name}-x", x)
-            np.save(Path(folder) / f"{name}-y", y)
-        processes, runs = {}, {}
-        for name in names:
-            process = stack.enter_context(start(CONTENDERS[name], folder, options))
-            if "missing" in (first := ask(name, process)):
-                print(f"{name:24}skipped: no module {first['missing']}")
-            else:
-                processes[name], runs[name] = process, [first]
-        for _ in range(options.repeats):
-            for name, process in processes.items():
-                runs[name].append(ask(name, process))
-    return runs
-
-
-def steps(runs):
-    return np.array([run["step"] for run in runs[1:]])
-
-
-def describe(name, runs):
-    times, first = 1e3 * steps(runs), runs[0]
-    print(
-        f"{name:24}{np.median(times):9.3f}{f'{times.min():.3f}-{times.max():.3f}':>18}"
-        f"{first['compile']:11.1f}{np.median([run['rest'] for run in runs[1:]]):10.1f}"
-        f"{first['peak']:9.0f}{sum(run['compiles'] for run in runs[1:]):12}",
-        flush=True,
-    )
-
-
 def compare(ours, other, most, results):
     """Prints the median ratio of runs that were next to each other in time."""
     if other not in results:
@@ -167,10 +103,8 @@ def parse():
         parser.error("--repeats must be at least 1")
     if not shutil.which(options.torch_python):
         parser.error(f"--torch-python: {options.torch_python} is no program")
-    if options.quick:
-        print("With --quick the data is made up and the runs are short: the times mean nothing.")
-        options.repeats = 1
-    elif "mclmc" in options.only and not (options.uci / "uci" / "concrete.npz").exists():
+    has_concrete = options.quick or (options.uci / "uci" / "concrete.npz").exists()
+    if "mclmc" in options.only and not has_concrete:
         print("mclmc is skipped: --uci names no folder with `uci/concrete.npz`")
         options.only.remove("mclmc")
     return options
@@ -181,16 +115,7 @@ def main():
     pairs = [pair for row in options.only for pair in ROWS[row]]
     names = [name for name in CONTENDERS if any(name in pair for pair in pairs)]
 
-    print(f"jax {version('jax')}. Set-up is the rest of a repeated call: checks, warm-up, tuning.")
-    print(
-        f"{'':24}{'step, ms':>9}{'range':>18}{'compile, s':>11}{'set-up, s':>10}{'peak MB':>9}"
-        f"{'recompiles':>12}"
-    )
-    results = {}
-    for group in dict.fromkeys(CONTENDERS[name].group for name in names):
-        members = [name for name in names if CONTENDERS[name].group == group]
-        for name, runs in race(members, group, options).items():
-            describe(name, results.setdefault(name, runs))
+    results = race_groups({name: CONTENDERS[name] for name in names}, datasets, options)
     print()
     for pair in pairs:
         compare(*pair, results)
