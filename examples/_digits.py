@@ -8,12 +8,18 @@ from sklearn.model_selection import train_test_split
 import numpyro_bnn as bnn
 
 
-def load():
-    """Training inputs, test inputs, training labels and test labels."""
+def load(num_rows=None):
+    """Training inputs, test inputs, training labels and test labels.
+
+    ``num_rows`` keeps that many training rows, with the classes in proportion.
+    """
     pixels, labels = load_digits(return_X_y=True)
-    return train_test_split(
+    x, x_test, y, y_test = train_test_split(
         pixels / 8 - 0.6, labels, test_size=0.2, random_state=0, stratify=labels
     )
+    if num_rows is not None:
+        x, _, y, _ = train_test_split(x, y, train_size=num_rows, random_state=0, stratify=y)
+    return x, x_test, y, y_test
 
 
 def network(x, y=None):

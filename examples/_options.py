@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+import jax
+
 
 def parse(description, data=None):
     parser = argparse.ArgumentParser(description=description)
@@ -11,5 +13,9 @@ def parse(description, data=None):
     if data:
         parser.add_argument("--data", type=Path, help=f"the folder that holds {data}")
     options = parser.parse_args()
+    if data and options.data and not (options.data / data).is_file():
+        parser.error(f"{options.data} has no {data}; docs/examples.md says where to get it")
+    if options.quick:
+        jax.config.update("jax_disable_most_optimizations", True)  # Its time is all compiles.
     options.output.mkdir(parents=True, exist_ok=True)
     return options

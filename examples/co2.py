@@ -25,7 +25,6 @@ def load(quick):
 
 def main():
     options, key = _options.parse(__doc__), jax.random.key(0)
-    jax.config.update("jax_disable_most_optimizations", options.quick)  # Its time is all compiles.
     year, ppm = load(options.quick)
     seen = year < 1985
     method = bnn.methods.map_estimate(num_steps=50) if options.quick else None

@@ -8,13 +8,12 @@ which narrows it.
 
 import warnings
 
+import _digits
 import _options
 import jax
 import matplotlib.pyplot as plt
 import numpyro
 import numpyro.distributions as dist
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
 
 import numpyro_bnn as bnn
 
@@ -31,17 +30,14 @@ def model(x, alpha, y=None):
 
 def main():
     options = _options.parse(__doc__)
-
-    pixels, labels = load_digits(return_X_y=True)
-    x, x_held, y, y_held = train_test_split(
-        pixels / 16 - 0.3, labels, train_size=300, test_size=600, random_state=0, stratify=labels
-    )
-    steps = 100 if options.quick else 2000
+    x, x_held, y, y_held = _digits.load(60 if options.quick else 300)
+    steps, scales = (100, SCALES[1:2]) if options.quick else (2000, SCALES)
+    temperatures = TEMPERATURES[-3:] if options.quick else TEMPERATURES
     method = bnn.methods.mclmc(num_steps=steps, num_chains=2, num_samples=50)
     figure, axes = plt.subplots(1, 2, figsize=(11, 4.5), sharey=True, layout="constrained")
     warnings.filterwarnings("ignore", "The best temperature")  # The plot shows the ends.
     for ax, temper in zip(axes, ("likelihood", "posterior"), strict=True):
-        for alpha in SCALES:
+        for alpha in scales:
             sweep = bnn.learn_temperature(
                 model,
                 jax.random.key(0),
@@ -49,7 +45,7 @@ def main():
                 alpha,
                 y,
                 method=method,
-                temperatures=TEMPERATURES,
+                temperatures=temperatures,
                 validation=(x_held, alpha, y_held),
                 temper=temper,
             )

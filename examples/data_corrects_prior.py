@@ -5,13 +5,12 @@ though the average over networks is uniform. A few rows are enough to undo that.
 single draws: each bar is one network's class probabilities, averaged over held-out images.
 """
 
+import _digits
 import _options
 import jax
 import matplotlib.pyplot as plt
 import numpyro
 import numpyro.distributions as dist
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
 
 import numpyro_bnn as bnn
 
@@ -23,18 +22,13 @@ def model(x, y=None):
 
 
 def main():
-    options = _options.parse(__doc__)
-    key = jax.random.key(0)
-
-    pixels, labels = load_digits(return_X_y=True)
-    x, x_test, y, y_test = train_test_split(
-        pixels / 16, labels, test_size=500, random_state=0, stratify=labels
-    )
+    options, key = _options.parse(__doc__), jax.random.key(0)
+    _, x_test, _, y_test = _digits.load()
     predictions = {"prior": bnn.diagnostics.prior_predict(model, key, x_test)}
     method = bnn.methods.mclmc(num_steps=100 if options.quick else 3000, num_chains=4)
     for rows in (10,) if options.quick else (10, 100, 1000):
-        some_x, _, some_y, _ = train_test_split(x, y, train_size=rows, random_state=0, stratify=y)
-        posterior = bnn.fit(model, key, some_x, some_y, method=method)
+        x, _, y, _ = _digits.load(rows)
+        posterior = bnn.fit(model, key, x, y, method=method)
         predictions[f"{rows:,} rows"] = posterior.predict(key, x_test, num_samples=200)
 
     figure, axes = plt.subplots(

@@ -17,7 +17,7 @@ NOISES = ("constant", "additive", "multiplicative")
 
 
 def load(options):
-    if options.data and not options.quick:
+    if options.data:
         return np.loadtxt(options.data / "mcycle.csv", delimiter=",", skiprows=1).T
     rng = np.random.default_rng(0)
     t = np.sort(rng.uniform(2, 58, 30 if options.quick else 130))
@@ -59,7 +59,6 @@ def held_out(key, t, y, noise):
 
 def main():
     options, key = _options.parse(__doc__, data="mcycle.csv"), jax.random.key(0)
-    jax.config.update("jax_disable_most_optimizations", options.quick)  # Its time is all compiles.
     t, y = load(options)
     compare(key, t, y, options)
     if options.quick:

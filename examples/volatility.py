@@ -51,9 +51,10 @@ def trig(key, ax, options):
 
 
 def load_returns(options):
-    if options.data and not options.quick:
-        return "DEM/GBP", np.loadtxt(options.data / "dem2gbp.csv", skiprows=1)
-    shocks = np.random.default_rng(0).normal(size=(2, 201 + HORIZON if options.quick else 600))
+    count = 201 + HORIZON if options.quick else None  # As many as TRIG's, so one program fits both.
+    if options.data:
+        return "DEM/GBP", np.loadtxt(options.data / "dem2gbp.csv", skiprows=1)[:count]
+    shocks = np.random.default_rng(0).normal(size=(2, count or 600))
     return "Simulated returns", 0.4 * np.exp(lfilter([0.1], [1, -0.98], shocks[0])) * shocks[1]
 
 
@@ -78,7 +79,6 @@ def returns(key, ax, options):
 
 def main():
     options, key = _options.parse(__doc__, data="dem2gbp.csv"), jax.random.key(0)
-    jax.config.update("jax_disable_most_optimizations", options.quick)  # Its time is all compiles.
     figure, axes = plt.subplots(2, figsize=(10, 7), layout="constrained")
     for part, ax in zip((trig, returns), axes, strict=True):
         part(key, ax, options)

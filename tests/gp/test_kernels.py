@@ -69,19 +69,22 @@ def test_matrices_and_diagonals_match_references(width):
         assert_allclose(diagonal, np.diag(reference(x1, x1)), rtol=2e-6, err_msg=repr(kernel))
 
 
-def test_random_kernels_are_symmetric_and_positive_semidefinite():
+def test_random_kernels_are_symmetric_positive_semidefinite_and_blind_to_other_rows():
     def build(a, b, c):
         rough = ks.Matern12(a) * ks.Periodic(b, period=c) + ks.RationalQuadratic(b, a, c)
-        return [rough, ks.SpectralMixture([a, b], [[c, -a], [0, b]], [b, c]), ks.ArcSine(a, b, c)]
+        smooth = ks.RBF([a, b]) * ks.Linear(c) + ks.Matern32(b).on_columns([1]) * ks.Matern52(c)
+        spectral = ks.SpectralMixture([a, b], [[c, -a], [0, b]], [b, c])
+        return [rough, smooth + ks.Constant(a), spectral, ks.ArcSine(a, b, c), ks.NNGP(), ks.NTK()]
 
-    both = jax.jit(lambda kernels, x: [(k(x), k.diag(x)) for k in kernels])
+    both = jax.jit(lambda kernels, x: [(k(x), k.diag(x), k(x[:7], x[::-3])) for k in kernels])
     for seed in range(20):
         rng = np.random.default_rng(seed)
         x = rng.normal(size=(30, 2))[rng.integers(30, size=30)] * rng.lognormal(sigma=2)
-        for matrix, diagonal in jax.device_get(both(build(*rng.lognormal(size=3)), x)):
+        for matrix, diagonal, block in jax.device_get(both(build(*rng.lognormal(size=3)), x)):
             tolerance = 3e-6 * diagonal.max()
             assert_allclose(matrix, matrix.T, atol=tolerance)
             assert_allclose(np.diag(matrix), diagonal, atol=tolerance)
+            assert_allclose(block, matrix[:7, ::-3], atol=10 * tolerance)
             assert np.linalg.eigvalsh(matrix.astype(float))[0] > -10 * tolerance
 
 
