@@ -82,6 +82,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="10 simulations of two methods")
     parser.add_argument("--model", choices=MODELS, default="network")
     parser.add_argument("--methods", nargs="+", choices=METHODS)
+    parser.add_argument("--simulations", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plots", type=Path, help="a folder for the rank plots")
     options = parser.parse_args()
@@ -89,7 +90,8 @@ def main():
     print("| Method | p | Error, training inputs | Error, new inputs | Problems | Draws | CPU s |")
     for name in options.methods or (("mclmc", "ivon") if options.quick else METHODS):
         started = time.process_time()
-        result = calibrate(options.model, name, 10 if options.quick else 200, options.seed)
+        count = 10 if options.quick else options.simulations
+        result = calibrate(options.model, name, count, options.seed)
         stats, codes = result.stats, ", ".join(x.code for x in result.problems) or "none"
         errors = [stats[f"mean of y, {where} inputs: error"] for where in ("training", "new")]
         print(

@@ -136,9 +136,10 @@ class Quantities:
 
 def varies(values: np.ndarray) -> np.ndarray:
     """Which columns differ between draws by more than rounding."""
+    rounding = 32 * jnp.finfo(jnp.result_type(float)).eps
     with np.errstate(invalid="ignore"):
         least, most = values.min(axis=0), values.max(axis=0)
-        return most - least > 8 * jnp.finfo(float).eps * np.minimum(abs(least), abs(most))
+        return most - least > rounding * np.minimum(abs(least), abs(most))
 
 
 def _ess(pooled: np.ndarray, chains: int) -> float:

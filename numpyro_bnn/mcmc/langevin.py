@@ -24,6 +24,7 @@ from numpyro_bnn.mcmc.preconditioner import Limits, Precondition
 
 _SMALL = 64  # Up to this many values: a dense preconditioner, and control variates.
 _STIFFNESS = 0.4  # The step size times the largest curvature. The chain is stable below 2.
+_BENDING = 50.0  # The heat that a kick by `preconditioner.bending` brings, over that of noise.
 _ADAM_SHARE = 0.4
 _TUNINGS = 16
 _BLOCK = 100  # The most steps whose noise is drawn together, and that are undone together.
@@ -38,6 +39,8 @@ class LangevinState(NamedTuple):
         diverging: Whether the last transition blew up, and was undone.
         caution: Multiplies the step size. It halves when a block is undone, and if the step size
             was tuned it then recovers.
+        brake: Multiplies the tuned step size of a small model, as far as its energy is not
+            quadratic. It is part of ``step_size``.
         stiffness: The step size times the largest curvature, when last measured.
         excess_variance: The fraction by which minibatch noise inflates the variance.
         kinetic_temperature: The mean square of the momentum, at the end of each block.
@@ -56,6 +59,7 @@ class LangevinState(NamedTuple):
     diverging: jax.Array
     step_size: jax.Array
     caution: jax.Array
+    brake: jax.Array
     stiffness: jax.Array
     excess_variance: jax.Array
     kinetic_temperature: jax.Array
@@ -139,6 +143,7 @@ class Langevin:
             diverging=jnp.zeros((), bool),
             step_size=zero + (self.step_size or 1.0),
             caution=zero + 1,
+            brake=zero + 1,
             stiffness=zero,
             excess_variance=zero,
             kinetic_temperature=zero,
@@ -177,7 +182,7 @@ class Langevin:
     def _block(
         self, target: Target, state: LangevinState, i: jax.Array, num_warmup: int
     ) -> LangevinState:
-        tune_key, move_key = noise.subkeys(noise.subkey(state.rng_key, state.i + 1), 2)
+        tune_key, move_key, brake_key = noise.subkeys(noise.subkey(state.rng_key, state.i + 1), 3)
         first = int(_ADAM_SHARE * num_warmup) if self.warm_start else 0
         interval = max((num_warmup - first) // _TUNINGS, 1)
         # The curvature changes fastest just after Adam, while the chain heats up.
@@ -189,6 +194,10 @@ class Langevin:
             state = jax.lax.cond(
                 is_due, lambda s: self._tune(target, s, tune_key, i == first), lambda s: s, state
             )
+            if self.step_size is None and target.layout.size <= _SMALL:
+                state = jax.lax.cond(
+                    i < num_warmup, lambda s: self._brake(target, s, brake_key), lambda s: s, state
+                )
             rate = descent.LEARNING_RATE * descent.decay(i - first, max(num_warmup - first, 1))
             return self._diffuse(target, state, move_key, rate)
 
@@ -222,10 +231,7 @@ class Langevin:
     ) -> LangevinState:
         balance_key, measure_key = noise.subkeys(rng_key, 2)
         latent, root, anchor = diffusion.latent(target, state.z), state.root, state.anchor
-
-        def gradients(points: Position, key: jax.Array) -> Position:
-            batch = target.draw_batch(key)
-            return jax.vmap(jax.grad(lambda z: target.energy(state.z | z, batch)))(points)
+        gradients = _gradients(target, state.z)
 
         def balance(turn: jax.Array, root: Any) -> Any:
             key, haste = noise.subkey(balance_key, turn), jnp.where(is_first, 0.8, 0.4)
@@ -236,7 +242,7 @@ class Langevin:
         if state.center is not None:
             anchor = Anchor(state.z | state.center, jax.grad(target.energy)(state.z | state.center))
         limits = preconditioner.measure(gradients, root, latent, state.center, measure_key)
-        step_size = self._step_size(state.step_size, limits, is_first)
+        step_size = self._step_size(state.step_size, state.brake, limits, is_first)
         return state._replace(
             root=root,
             anchor=anchor,
@@ -246,14 +252,35 @@ class Langevin:
             excess_variance=step_size * limits.noise * self._heating,
         )
 
-    def _step_size(self, old: jax.Array, limits: Limits, is_first: jax.Array) -> jax.Array:
+    def _step_size(self, old: Any, brake: Any, limits: Limits, is_first: jax.Array) -> jax.Array:
         if self.step_size is not None:
             return old
         new = jnp.minimum(
-            _STIFFNESS / limits.curvature, self.max_excess_variance / (self._heating * limits.noise)
+            brake * _STIFFNESS / limits.curvature,
+            self.max_excess_variance / (self._heating * limits.noise),
         )
         new = jnp.where(jnp.isfinite(new) & (new > 0), new, old / 4)
         return jnp.where(is_first, new, jnp.minimum(new, jnp.sqrt(new * old)))
+
+    def _brake(self, target: Target, state: LangevinState, rng_key: jax.Array) -> LangevinState:
+        """Shortens the step until the energy's departure from a quadratic brings little heat.
+
+        A whitened step goes most of a standard deviation in every direction, which is exact only
+        for a Gaussian. Walls are met now and then, so this looks at every place in warm-up.
+        """
+        gradients, latent = _gradients(target, state.z), diffusion.latent(target, state.z)
+        length = jnp.sqrt(2 * state.step_size)
+        bending = preconditioner.bending(gradients, state.root, latent, length, rng_key)
+        excess = _BENDING * state.step_size * bending * self._heating / self.max_excess_variance
+        excess = jnp.minimum(jnp.nan_to_num(excess, nan=jnp.inf), 20)
+        brake = jnp.clip(state.brake * jnp.exp(0.03 * (1 - excess)), 1e-3, 1)
+        factor = jnp.minimum(brake / state.brake, 1)  # It grows only at a tuning.
+        return state._replace(
+            brake=brake,
+            step_size=factor * state.step_size,
+            stiffness=factor * state.stiffness,
+            excess_variance=factor * state.excess_variance,
+        )
 
     def _schedule(self, i: jax.Array) -> jax.Array:
         """The factor on the time step: of the step before block ``i``, and of each in it."""
@@ -319,3 +346,13 @@ class Langevin:
 
         state = jax.lax.cond(diverging, undone, lambda: went_well)
         return state._replace(diverging=diverging)
+
+
+def _gradients(target: Target, z: Position) -> preconditioner.Gradients:
+    """Gradients in the latent sites, with the ``param`` sites of ``z``."""
+
+    def gradients(points: Position, rng_key: jax.Array) -> Position:
+        batch = target.draw_batch(rng_key)
+        return jax.vmap(jax.grad(lambda point: target.energy(z | point, batch)))(points)
+
+    return gradients

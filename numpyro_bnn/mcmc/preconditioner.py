@@ -129,3 +129,19 @@ def measure(
     # The mean squared product of two independent draws is the trace of the squared covariance.
     products = jnp.sum((gram / trace) ** 2 * (1 - jnp.eye(_PROBES))) / (_PROBES * (_PROBES - 1))
     return Limits(jnp.sqrt(jnp.mean(lengths[_PROBES // 2 :] ** 2)), trace * products)
+
+
+def bending(gradients: Gradients, root: Any, z: Position, length: Any, rng_key: jax.Array) -> Any:
+    """How far the gradient is from linear over a random step, as a mean square for each value.
+
+    The step is ``length`` in each of the preconditioner's coordinates. A Gaussian gives zero.
+    """
+
+    def square(key: jax.Array) -> jax.Array:
+        sign_key, batch_key = subkeys(key, 2)
+        offset = optax.tree.scale(length, times(root, signs_like(sign_key, z)))
+        offsets = [offset, optax.tree.scale(-1, offset)]
+        changes = _responses(gradients, root, z, offsets, batch_key)[1]
+        return optax.tree.norm(optax.tree.add(*changes), squared=True)
+
+    return jnp.mean(jax.lax.map(square, subkeys(rng_key, 2))) / layout_of(z).size

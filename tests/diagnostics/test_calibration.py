@@ -12,6 +12,7 @@ from scipy import signal, stats
 import numpyro_bnn as bnn
 from numpyro_bnn.core.interrupts import Interrupted
 from numpyro_bnn.diagnostics import uniformity
+from numpyro_bnn.diagnostics.quantities import varies
 from numpyro_bnn.diagnostics.simulation import Simulator
 
 X, Y = regression_data(8)
@@ -233,6 +234,11 @@ def test_a_real_method_compiles_once_and_a_mean_field_is_too_narrow(compiles):
     result = calibrate(bnn.methods.Method("ivon", run), 40, args=(x, y))
     assert "too_narrow" in codes(result)
     assert seen[1] == seen[-1]
+
+
+def test_a_constant_that_linearising_rounds_is_not_ranked():
+    rounded = np.array([[0.09, 1e4], [0.08999999, 1e4 + 1], [0.08999999, 1e4]], np.float32)
+    assert varies(rounded.astype(float)).tolist() == [False, True]
 
 
 @pytest.mark.slow

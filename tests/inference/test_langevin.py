@@ -8,6 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from cases import assert_gaussian, codes, fit, linear, linear_posterior, regression_data
+from scipy.special import log_expit, softmax
 
 import numpyro_bnn as bnn
 from numpyro_bnn.mcmc.langevin import Langevin
@@ -76,6 +77,25 @@ def test_the_variance_is_exact_at_a_long_step(key):
     method = bnn.methods.sghmc(step_size=1.0)
     draws = fit(linear, X, Y, method=method).sample(key, 2000)["w"]
     assert_gaussian(draws, *linear_posterior(X, Y), "sghmc", sd_tol=0.06)
+
+
+@pytest.mark.parametrize("method", [pytest.param("sgld", marks=pytest.mark.slow), "sghmc"])
+def test_the_step_shortens_where_the_energy_is_far_from_quadratic(method, key):
+    """Separable classes leave a wall on one side of the posterior, and the prior on the others."""
+
+    def logistic(x, y):
+        w = numpyro.sample("w", dist.Normal(0, 5).expand([2]).to_event(1))
+        numpyro.sample("y", dist.Bernoulli(logits=x @ w), obs=y)
+
+    x = np.column_stack([np.ones(16), np.linspace(-2, 2, 16)])
+    y = x[:, 1] > 0.5
+    grid = np.mgrid[-30:30:0.1, -30:30:0.1].reshape(2, -1).T
+    mass = softmax(log_expit(grid @ x.T * (2 * y - 1)).sum(1) - (grid**2).sum(1) / 50)
+    covariance = np.cov(grid.T, aweights=mass, ddof=0)
+    posterior = fit(logistic, x, y, method=method)
+    draws = posterior.sample(key, 2000)["w"]
+    assert_gaussian(draws, mass @ grid, np.linalg.inv(covariance), method, mean_tol=0.2)
+    assert codes(posterior, key) == set()
 
 
 @pytest.mark.parametrize(
