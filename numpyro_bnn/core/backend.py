@@ -34,7 +34,7 @@ def partitioning(lane: jax.sharding.Mesh | None) -> Iterator[None]:
     if lane is None or lane.size == 1 or _RELEASE >= (0, 11):
         yield
         return
-    before = jax.config.jax_use_shardy_partitioner
+    before = jax.config.values["jax_use_shardy_partitioner"]
     jax.config.update("jax_use_shardy_partitioner", False)
     try:
         yield

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn.core.compiled import compiled
-from numpyro_bnn.core.jaxprs import depends_on
 from numpyro_bnn.core.processes import Processes, Record
 from numpyro_bnn.core.sites import ModelError
 from numpyro_bnn.core.target import Target
@@ -26,15 +25,13 @@ def _whitened(target: Target, position: Position) -> list[Record]:
 def _sites_behind(target: Target, read: Callable[[Record], Any]) -> tuple[str, ...]:
     if not target.structure.processes("latent", "sparse", "basis"):
         return ()
-    shapes = jax.eval_shape(lambda t: t.params | t.init(jax.random.key(0)), target)
 
-    def values(moved: Position) -> list[Any]:
-        position = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        found = [read(record) for record in _whitened(target, position | moved)]
+    def values(position: Position) -> list[Any]:
+        found = [read(record) for record in _whitened(target, position)]
         return [x for x in jax.tree.leaves(found) if isinstance(x, jax.Array)]
 
     names = target.structure.names("latent", "param")
-    return tuple(name for name in names if depends_on(values, {name: shapes[name]}))
+    return tuple(name for name in names if target.moves(values, name))
 
 
 def kernel_sites(target: Target) -> tuple[str, ...]:

@@ -67,7 +67,7 @@ class Checkpoint:
         if done:
             leaves, treedef = jax.tree.flatten(states)
             leaves = [devices.like(found[f"arr_{i}"], leaf) for i, leaf in enumerate(leaves)]
-            states = treedef.unflatten(leaves)
+            states = jax.tree.unflatten(treedef, leaves)
         for count in saved:  # Only some processes got so far.
             if count > done:
                 (self._folder / f"state-{count}.npz").unlink()
@@ -79,7 +79,7 @@ class Checkpoint:
             self._records.append(
                 opened(self._folder / f"records-{i}.npy", shape.shape, shape.dtype)
             )
-        return states, done, treedef.unflatten(self._records)
+        return states, done, jax.tree.unflatten(treedef, self._records)
 
     def _read(self, done: int) -> dict[str, np.ndarray]:
         path = self._folder / f"state-{done}.npz"
@@ -118,7 +118,9 @@ def _traced(step: Callable[..., Any], context: Any, state: Any) -> tuple[Any, An
 
     def run(arrays: list[Any]) -> Any:
         rest = iter(arrays)
-        return step(*treedef.unflatten([next(rest) if is_numeric(x) else x for x in leaves]))
+        return step(
+            *jax.tree.unflatten(treedef, [next(rest) if is_numeric(x) else x for x in leaves])
+        )
 
     return jax.make_jaxpr(run, return_shape=True)([x for x in leaves if is_numeric(x)])
 

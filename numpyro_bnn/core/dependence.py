@@ -6,25 +6,18 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn.core.bases import kernel_sites
 from numpyro_bnn.core.density import Term
 from numpyro_bnn.core.families import parameters, unwrap
-from numpyro_bnn.core.jaxprs import depends_on, has_hidden_layer, reached
+from numpyro_bnn.core.jaxprs import has_hidden_layer, reached
 from numpyro_bnn.core.target import Target
 
 
 def _moves(target: Target, read: Callable[[dict[str, Term]], Any], name: str | None = None) -> bool:
     """Whether ``read`` of a run depends on the named site, or else on any that is fitted."""
-    shapes = jax.eval_shape(lambda t: t.params | t.init(jax.random.key(0)), target)
-
-    def run(moved: dict[str, Any]) -> Any:
-        position = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        return read(target.terms(position | moved))
-
-    return depends_on(run, shapes if name is None else {name: shapes[name]})
+    return target.moves(lambda position: read(target.terms(position)), name)
 
 
 def prior_scale_sites(target: Target) -> tuple[str, ...]:
@@ -51,9 +44,7 @@ def is_network(target: Target, params: bool = False) -> bool:
 
     With ``params``, the ``param`` sites count as weights too.
     """
-    shapes = jax.eval_shape(lambda t: t.init(jax.random.key(0)), target)
-    shapes |= target.params if params else {}
-    return has_hidden_layer(jax.make_jaxpr(target.energy)(shapes).jaxpr)
+    return has_hidden_layer(jax.make_jaxpr(target.energy)(target.shapes(params)).jaxpr)
 
 
 def fixed_starts(target: Target, least_ndim: int = 2) -> tuple[str, ...]:
@@ -72,7 +63,7 @@ def fixed_starts(target: Target, least_ndim: int = 2) -> tuple[str, ...]:
 
 def dependents(target: Target) -> dict[str, tuple[str, ...]]:
     """For each latent site, the sample sites whose density may read it, its own included."""
-    shapes = jax.eval_shape(lambda t: t.init(jax.random.key(0)), target)
+    shapes = target.shapes()
 
     def totals(position: dict[str, Any]) -> dict[str, Any]:
         return {name: term.total() for name, term in target.terms(position).items()}
@@ -88,7 +79,7 @@ def dependents(target: Target) -> dict[str, tuple[str, ...]]:
 def data_sites(target: Target) -> tuple[str, ...]:
     """The observed sites and factors whose density reads an array among the arguments."""
     names = target.structure.names("observed", "factor")
-    shapes = jax.eval_shape(lambda t: t.init(jax.random.key(0)), target)
+    shapes = target.shapes()
 
     def totals(arrays: dict[str, Any], position: dict[str, Any]) -> list[Any]:
         call = replace(target.call, arrays=target.call.arrays | arrays)

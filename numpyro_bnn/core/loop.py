@@ -144,8 +144,8 @@ def iterate_each(
             seconds = min(_SECONDS_PER_CHUNK * len(states), 1.0)
             length = int(np.clip(length / (max(ends) - started) * seconds, 1, 8 * length))
             can_wait = checkpoint is None or not (checkpoint.is_due or done == count)
-            length, can_wait = map(int, devices.least(lane, (length, can_wait)))
-            if checkpoint is not None and not can_wait:
+            length, all_can_wait = map(int, devices.least(lane, (length, can_wait)))
+            if checkpoint is not None and not all_can_wait:
                 checkpoint.save(states, done)
     except KeyboardInterrupt:
         if checkpoint is not None and done and not is_shared:  # Others stop at other steps.

@@ -22,7 +22,7 @@ class Sharded(Rows):
         count, dtype = lane.shape[devices.ROWS], jax.dtypes.canonicalize_dtype(dtype)
         each = -(-shape[0] // count)
 
-        def block(index: tuple[slice, ...]) -> np.ndarray:
+        def block(index: Any) -> np.ndarray:
             start = min(index[0].start or 0, shape[0])
             rows = np.zeros((each, *shape[1:]), dtype)
             rows[: shape[0] - start] = narrowed(read(start, min(start + each, shape[0])), dtype)
@@ -47,15 +47,17 @@ class Sharded(Rows):
             return self
         held = {shard.index[0].start or 0: shard.data for shard in self.leaf.addressable_shards}
         sharding = devices.along(lane, devices.ROWS)
-        wanted = sharding.addressable_devices_indices_map(self.leaf.shape).values()
+        wanted: Any = sharding.addressable_devices_indices_map(self.leaf.shape).values()
         is_alike = (
             self.lane is not None and self.lane.shape[devices.ROWS] == lane.shape[devices.ROWS]
         )
         if not is_alike or any((index[0].start or 0) not in held for index in wanted):
             raise ValueError("The data is divided in another way than `mesh` is. Use one mesh.")
-        array = jax.make_array_from_callback(
-            self.leaf.shape, sharding, lambda index: held[index[0].start or 0]
-        )
+
+        def block(index: Any) -> jax.Array:
+            return held[index[0].start or 0]
+
+        array = jax.make_array_from_callback(self.leaf.shape, sharding, block)
         return replace(self, leaf=array, lane=lane)
 
 
@@ -66,7 +68,7 @@ def _take(array: jax.Array, rows: jax.Array) -> jax.Array:
 def from_devices(array: jax.Array) -> Any:
     """A user's array that is on several devices: `Sharded` if it is divided by rows alone."""
     blocks = array.sharding.devices_indices_map(array.shape)
-    height, *rest = array.sharding.shard_shape(array.shape) or (None,)
+    height, *rest = array.sharding.shard_shape(array.shape) or (1,)
     if array.is_fully_replicated or tuple(rest) != array.shape[1:]:
         if not array.is_fully_addressable and not array.is_fully_replicated:
             raise ValueError("An array that several processes hold must be divided by rows alone.")

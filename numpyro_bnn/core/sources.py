@@ -234,7 +234,7 @@ class Absent(Rows):
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> "Absent":
-        return cls(*static, leaf=leaves[0])
+        return cls(*static, *leaves)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         raise ValueError(self.message)
@@ -282,5 +282,5 @@ def digest(tree: Any) -> str:
             continue
         total.update(f"{leaf.shape}{leaf.dtype}".encode())
         for piece in pieces:
-            total.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8))
+            total.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
     return total.hexdigest()

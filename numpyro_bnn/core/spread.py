@@ -40,7 +40,7 @@ def spread(axis: str, task: Callable[[int], T], count: int, target: Target) -> l
         Interrupted: With the usable results of this process's parts, whole or not.
     """
     now, width = setting.current(), setting.current().width(axis)
-    folder, lanes = now.next_path(axis), devices.lanes(now.grid) if width > 1 else [now.lane]
+    folder, lanes = now.next_path(axis), devices.lanes(now.grid) if width > 1 else []
     outcomes: dict[int, Any] = {}
 
     def work(first: int, **changes: Any) -> None:
@@ -87,7 +87,7 @@ class _Turns:
     def run(self, works: list[Callable[..., None]]) -> None:
         """Runs each ``work(turn=...)`` in a thread. Ctrl-C reaches them at their next turn."""
         is_x64 = jnp.result_type(float).itemsize == 8
-        precision = jax.config.jax_default_matmul_precision  # Both are set by thread.
+        precision = jax.config.values["jax_default_matmul_precision"]  # Both are set by thread.
 
         def main(work: Callable[..., None]) -> None:
             self._wait()
@@ -137,7 +137,7 @@ def _exchanged(outcomes: dict[int, Any], whole: Mesh, target: Target) -> dict[in
 
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, sent: Any) -> Target:
-            return replace(target, params=treedef.unflatten(sent[0]), **sent[1])
+            return replace(target, params=jax.tree.unflatten(treedef, sent[0]), **sent[1])
 
     Packer(file := io.BytesIO()).dump(outcomes)
     sizes = devices.gather(whole, np.int64(file.tell()))

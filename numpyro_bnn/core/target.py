@@ -17,6 +17,7 @@ from numpyro_bnn.core.call import Arguments, Call
 from numpyro_bnn.core.compiled import compiled, eagerly
 from numpyro_bnn.core.data_checks import check_data, warn_of_rounding
 from numpyro_bnn.core.density import LogDensity, Term, terms_of
+from numpyro_bnn.core.jaxprs import depends_on
 from numpyro_bnn.core.layout import Layout
 from numpyro_bnn.core.noise import subkey
 from numpyro_bnn.core.options import check_count
@@ -320,6 +321,21 @@ class Target:
             return self.layout.unravel(self.carried.gaussian.mean)
         values = _start(self, rng_key)[0]
         return {name: values[name] for name in self.layout.names}
+
+    def shapes(self, params: bool = False) -> Position:
+        """The shapes and types of a position, with the ``param`` sites if ``params``."""
+        return jax.eval_shape(
+            lambda t: (t.params if params else {}) | t.init(jax.random.key(0)), self
+        )
+
+    def moves(self, read: Callable[[Position], Any], name: str | None = None) -> bool:
+        """Whether ``read`` of a position depends on the named site, or else on any."""
+        shapes = self.shapes(params=True)
+
+        def at(moved: Position) -> Any:
+            return read(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes) | moved)
+
+        return depends_on(at, shapes if name is None else {name: shapes[name]})
 
     def step_scales(self) -> Position:
         """For each latent and ``param`` site, a distance over which it is safe to move."""

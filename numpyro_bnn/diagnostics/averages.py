@@ -77,7 +77,7 @@ def _check_moments(posterior: Posterior, rng_key: jax.Array, findings: Findings)
     places, variance = layout.indices(walked), np.asarray(held.variance())
     precision = 1e12 / variance  # The other sites stay where they were during the walk.
     precision[places] = 1 / variance[places]
-    count = 4000 if layout.size * target.num_observations <= 1e6 else 512
+    count = 4000 if target.cost <= 1e6 else 512
     means = stationarity(target, Gaussian(held.mean, Diagonal(precision)), rng_key, count)[..., 0]
     if not np.isfinite(means[..., places]).all():
         findings.flag(

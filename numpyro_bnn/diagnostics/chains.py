@@ -112,8 +112,8 @@ def _predictions(posterior: Posterior, draws: Draws, rng_key: jax.Array) -> np.n
             )
             site = target.structure.by_name[name]
             if site.linearizable and not site.integers:
-                means = mixture.moments(points.stacked[name], points.values[name].shape)[0]
-                means = np.asarray(means).reshape(len(vectors), -1)
+                moments = mixture.moments(points.stacked[name], points.values[name].shape)
+                means = np.asarray(moments[0]).reshape(len(vectors), -1)
                 parts.append(means[:, _some(np.arange(means.shape[1]))])
         return np.hstack(parts)
 

@@ -13,11 +13,11 @@ _MAX_UNDONE = 0.1
 _MIN_ACCEPT_PROB = 0.3
 _MIN_SWAP_RATE = 0.1
 _MIN_ROUND_TRIPS = 20
-# By a statistic that a sampler has: the option that sets its step.
+# By a statistic that a sampler has: how to shorten its step.
 _OPTIONS = {
-    "energy_variance": "energy_variance",
-    "excess_variance": "max_excess_variance",
-    "accept_prob": "target_accept_prob",
+    "energy_variance": " (a lower `energy_variance`)",
+    "excess_variance": " (a lower `max_excess_variance`)",
+    "accept_prob": " (a higher `target_accept_prob`)",
 }
 
 
@@ -25,18 +25,18 @@ def check_steps(posterior: Posterior, findings: Findings) -> None:
     """Adds what the sample statistics show."""
     stats = posterior.sample_stats
     is_loose = "energy_variance" in stats and default_variance(posterior.target) > TIGHT
+    option = next((option for name, option in _OPTIONS.items() if name in stats), "")
     if "num_evaluations" in stats:
         _check_slices(stats["diverging"], findings)
     elif "diverging" in stats:
-        _check_divergences(stats["diverging"], is_loose, findings)
+        _check_divergences(stats["diverging"], is_loose, option, findings)
     signs = [*_limit_signs(posterior, findings), *_heat_signs(posterior, findings)]
     if signs:
-        option = next((f" and `{_OPTIONS[name]}`" for name in _OPTIONS if name in stats), "")
         findings.flag(
             "step_too_large",
             f"The step is too large for the draws to be right: {'; '.join(signs)}.",
-            f"Leave `step_size`{option} at the default. Longer warm-up helps too, and so do "
-            "larger batches.",
+            f"Leave `step_size` unset, and take smaller steps{option}. Longer warm-up helps "
+            "too, and so do larger batches.",
         )
     if is_loose:
         findings.notes.append(
@@ -47,15 +47,16 @@ def check_steps(posterior: Posterior, findings: Findings) -> None:
         _check_ladder(posterior, findings)
 
 
-def _check_divergences(diverging: np.ndarray, is_loose: bool, findings: Findings) -> None:
+def _check_divergences(
+    diverging: np.ndarray, is_loose: bool, option: str, findings: Findings
+) -> None:
     findings.stats["divergences"] = count = int(diverging.sum())
     # Long steps meet a wall now and then. Such a step is undone, as a rejected one is.
     if count > (_MAX_UNDONE * diverging.size if is_loose else 0):
         findings.flag(
             "divergences",
             f"{count} of {diverging.size} transitions diverged.",
-            "Take smaller steps (a higher `target_accept_prob`, or a lower `step_size` or "
-            "`energy_variance`), or non-centre hierarchical sites.",
+            f"Take smaller steps{option}, or non-centre hierarchical sites.",
         )
 
 

@@ -181,7 +181,7 @@ def _sweep(
             _search(lambda *powers: ranks([10.0**power for power in powers]))
         else:
             ranks(grid)
-    return trials, *best
+    return trials, best[0], best[1]
 
 
 def _checked_grid(temperatures: Sequence[float] | None) -> list[float] | None:

@@ -103,7 +103,7 @@ def subspace(
 
 
 def _default_sampler(target: Target) -> tuple[Method, Target]:
-    cost = target.layout.size * target.num_observations
+    cost = target.cost
     if cost <= NUTS_COST:
         return nuts(), target
     if cost <= MCLMC_COST:

@@ -121,7 +121,7 @@ def _kept_out(target: Target, data: bool | None) -> set[str]:
     lengths = {s.shape[0] for s in target.structure.sites if s.kind == "observed" and s.shape}
     lengths.add(rows.count_rows(call, target.structure) or -1)
     fixed = {name: static.value for name, static in call.fixed}
-    sized = [n for n, x in fixed.items() if isinstance(x, list) or getattr(x, "ndim", 0)]
+    sized = [n for n, x in fixed.items() if isinstance(x, list) or getattr(x, "shape", None)]
     return set(call.data) & set(call.arrays) | {n for n in sized if len(fixed[n]) in lengths}
 
 

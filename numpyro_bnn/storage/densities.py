@@ -38,7 +38,8 @@ def encode(target: Target, held: Any, left_out: Collection[str]) -> dict[str, An
     point = np.array(_typical(held))
     inputs = small, target.params | target.layout.unravel(point)
     found, rng = jax.device_get(_densities(*inputs, batch)), np.random.default_rng(0)
-    trials = [jax.device_get(_densities(*_nudged(inputs, rng), batch)) for _ in range(_TRIALS)]
+    nudged = (_nudged(inputs, rng) for _ in range(_TRIALS))
+    trials = [jax.device_get(_densities(near, position, batch)) for near, position in nudged]
     records = []
     for name, (densities, bulks) in found.items():
         with np.errstate(invalid="ignore", over="ignore"):

@@ -33,7 +33,7 @@ _STRUCTURES: dict[str, tuple[type, dict[str, str]]] = {
     ),
 }
 #: By tag: the class, its arrays, and the options that the tag stands for.
-_FACTORS: dict[str, tuple[type, tuple[str, ...], dict[str, Any]]] = {
+_FACTORS: dict[str, tuple[Any, tuple[str, ...], dict[str, Any]]] = {
     "normal": (factors.Normal, ("loc", "precision"), {}),
     "multivariate_normal": (factors.MultivariateNormal, ("loc", "precision_tril"), {}),
     "gamma": (factors.Gamma, ("concentration", "rate"), {"sign": 1}),
@@ -174,7 +174,7 @@ def reordered(held: Any, old: Layout, new: Layout) -> Any:
     if isinstance(root, linalg.Diagonal):
         root = linalg.Diagonal(root.precision[order])
     elif isinstance(root, linalg.Dense):
-        upper = np.linalg.qr(root.precision_tril[order].T.astype(float), mode="r")
+        upper: Any = np.linalg.qr(root.precision_tril[order].T.astype(float), mode="r")
         root = linalg.Dense((upper.T * np.sign(np.diag(upper))).astype(root.precision_tril.dtype))
     elif isinstance(root, linalg.LowRank):
         root = linalg.LowRank(root.scale[order], root.axes[:, order], root.stretch)

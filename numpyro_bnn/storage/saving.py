@@ -56,7 +56,7 @@ def save(
     is_wide = np.asarray(target.temperature).dtype == np.float64
     with jax.enable_x64(is_wide), eagerly():
         records, formless = arguments.encode(target, data, as_names(omit) or ())
-        document = {
+        document: dict[str, Any] = {
             "written_by": _versions(),
             "precision": "float64" if is_wide else "float32",
             "model": model.encode(target.call.model),

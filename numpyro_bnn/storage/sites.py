@@ -122,7 +122,7 @@ def decode_batching(node: Any, target: Target) -> Batching | None:
     if node is None:
         return None
     call, structure = target.call, target.structure
-    name_at = {place: name for name, place in places(call).items()}
+    name_at: dict[values.Place, str] = {place: name for name, place in places(call).items()}
     groups = [
         (x["plate"] or ARGUMENTS, typed(x["size"], int), typed(x["batch_size"], int))
         for x in node["groups"]

@@ -142,7 +142,7 @@ def in_memory(array: Any) -> Any:
     return np.array(array) if isinstance(array, np.memmap) else array
 
 
-def floats(node: Any) -> np.ndarray:
+def floats(node: Any) -> Any:
     """A node that must be an array of numbers, `widened`."""
     require(typed(node, np.ndarray).dtype != bool, "it has booleans in the place of numbers")
     return widened(node)

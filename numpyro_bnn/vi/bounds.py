@@ -91,7 +91,7 @@ def _check_prior(target: Target) -> None:
         means, variances = _moments(replace(target, call=call), inputs[1])
         return [(means[name], variances[name]) for name in target.layout.names]
 
-    shapes = jax.eval_shape(lambda t: t.init(jax.random.key(0)), target)
+    shapes = target.shapes()
     jaxpr = flat_program(moments, (data, shapes))[0].jaxpr
     moved = reached(jaxpr, jaxpr.invars)
     for i, var in enumerate(jaxpr.outvars):

@@ -1,6 +1,5 @@
 """Results that are made in chunks, from draws and rows that may lie on disk."""
 
-import tracemalloc
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 import scipy.stats
+from memory import traced_peak
 
 import numpyro_bnn as bnn
 from numpyro_bnn.core import options, sources
@@ -56,15 +56,6 @@ def assert_close(found, expected, tolerance=1e-4):
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, tolerance, tolerance), found, expected
     )
-
-
-def traced_peak(fn):
-    """The result of ``fn``, and the most bytes that NumPy held while it ran."""
-    tracemalloc.start()
-    try:
-        return fn(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from memory import traced_peak
 from storage.checks import assert_same, fixture, opened, read
 from storage.kinds import KINDS, X, Y, linear
 
@@ -178,15 +178,6 @@ def test_a_new_process_predicts_the_same_and_is_killed_while_saving(path):
             np.testing.assert_equal(dict(found), expected[name])
 
 
-def peak_of(work):
-    """What ``work`` gives, and the most bytes that it allocates, as NumPy reports them too."""
-    tracemalloc.start()
-    try:
-        return work(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 @pytest.fixture
 def small_memory(monkeypatch):
     monkeypatch.setattr(container, "LARGE_BYTES", 2**20)
@@ -204,8 +195,8 @@ def on_disk(path, shape):
 def test_draws_on_disk_are_saved_and_loaded_without_a_copy(stride, path, small_memory):
     values = on_disk(path.with_name("draws.npy"), (2, 2**19 * stride, 2))[:, ::stride]
     posterior = replace(opened("von"), distribution=bnn.Draws(values))
-    assert peak_of(lambda: bnn.save(posterior, path))[1] < values.nbytes / 3
-    loaded, peak = peak_of(lambda: bnn.load(path, linear))
+    assert traced_peak(lambda: bnn.save(posterior, path))[1] < values.nbytes / 3
+    loaded, peak = traced_peak(lambda: bnn.load(path, linear))
     assert peak < values.nbytes / 3
     bnn.save(loaded, path)  # It maps the very file that is replaced.
     for found in (loaded, bnn.load(path, linear)):
@@ -222,8 +213,8 @@ def test_data_on_disk_is_left_out_unless_it_is_asked_for(path, small_memory):
     with pytest.raises(ValueError, match="`x` has other values"):
         bnn.load(path, linear, arguments={"x": x[::-1]})
 
-    assert peak_of(lambda: bnn.save(posterior, path, data=True))[1] < x.nbytes / 3
-    loaded, peak = peak_of(lambda: bnn.load(path, linear))
+    assert traced_peak(lambda: bnn.save(posterior, path, data=True))[1] < x.nbytes / 3
+    loaded, peak = traced_peak(lambda: bnn.load(path, linear))
     assert peak < x.nbytes / 3
     assert loaded.target.batching == posterior.target.batching
     np.testing.assert_array_equal(loaded.target.call.sources["x"], x)

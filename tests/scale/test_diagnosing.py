@@ -1,11 +1,11 @@
 """`diagnose` on fits that were interrupted, and on draws and data that stay on disk."""
 
-import tracemalloc
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from cases import codes, linear, linear_posterior, regression_data
+from memory import traced_peak
 
 import numpyro_bnn as bnn
 from numpyro_bnn.core import sources
@@ -57,10 +57,7 @@ def test_draws_on_disk_are_read_in_chunks(kind, key, tmp_path, monkeypatch):
     posterior = bnn.Posterior(bnn.Target.from_model(linear, x, y), bnn.Draws(mapped), kind=kind)
     monkeypatch.setattr(chunks, "NUMBERS_AT_ONCE", 25 * size)
     assert codes(posterior, key) == set()
-    tracemalloc.start()
-    bnn.diagnose(posterior, key)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = traced_peak(lambda: bnn.diagnose(posterior, key))[1]
     assert peak < mapped.nbytes / 6  # One boolean for each number would take a quarter.
 
     values[1, 499, -1] = np.nan
