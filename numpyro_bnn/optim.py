@@ -46,7 +46,7 @@ def ivon(
     clip_radius: float | None = None,
     rescale_learning_rate: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
-    """IVON as published (Shen et al. 2024), for exp(-ess (mean loss + weight_decay |w|^2 / 2)).
+    """IVON as published (Shen et al. 2024), for exp(-ess (mean loss + weight_decay w'w / 2)).
 
     ``update`` takes the gradient of the mean loss, without a penalty, at a draw from `sample`, and
     that draw's ``noise``. For several draws, stack both on a first axis.

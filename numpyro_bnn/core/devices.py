@@ -37,6 +37,16 @@ def grid(mesh: Any) -> tuple[str | None, np.ndarray]:
     return (others[0] if others else None), devices
 
 
+def refuse_context_mesh() -> None:
+    """Under ``jax.set_mesh`` JAX takes no array that is on another mesh, such as a lane."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.empty and not mesh.manual_axes:  # Those are `pmap`'s, of NumPyro's own chains.
+        raise ValueError(
+            "A mesh is set by `jax.set_mesh`. Call this outside it, and pass the mesh to `fit` as "
+            "`mesh=`."
+        )
+
+
 def lanes(devices: np.ndarray) -> list[Mesh]:
     """Each line of a `grid` as a mesh of its own."""
     return [Mesh(line, (ROWS,)) for line in devices]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn import handlers
-from numpyro_bnn.core import quadrature, rows, setting
+from numpyro_bnn.core import devices, quadrature, rows, setting
 from numpyro_bnn.core.call import Arguments, Call
 from numpyro_bnn.core.compiled import compiled, eagerly
 from numpyro_bnn.core.data_checks import check_data, warn_of_rounding
@@ -121,6 +121,7 @@ class Target:
                 "The data is being traced by `jax.jit` or `jax.vmap`, so it cannot be checked. "
                 "Call this outside them: fits of data of one shape share their compiled code."
             )
+        devices.refuse_context_mesh()
         # NumPyro starts parallel chains inside `pmap`; the checks need real numbers even there.
         with eagerly():
             arguments = Arguments(model, args, model_kwargs)
@@ -261,6 +262,7 @@ class Target:
 
     def refreshed(self) -> "Target":
         """The target as its model now is. Warns if a global or a closure has changed it."""
+        devices.refuse_context_mesh()
         with eagerly():
             inspection = inspect_call(self.call)
         if inspection.call.fingerprint == self.call.fingerprint:

@@ -18,7 +18,7 @@ from numpyro_bnn.core.types import Position
 from numpyro_bnn.mcmc import whitening
 from numpyro_bnn.mcmc.whitening import Window, times
 
-TIGHT, LOOSE = 5e-4, 1e-3  # Energy variances for each dimension.
+WARY, TIGHT, LOOSE = 2e-6, 5e-4, 1e-3  # Energy variances for each dimension.
 
 _MCLACHLAN = 0.1931833275037836  # The outer kicks of the two-gradient integrator of least error.
 _MIN_SIZE = 8  # The dynamics need two dimensions, and mix better in a few more.
@@ -244,8 +244,13 @@ class Microcanonical:
 
 
 def default_variance(target: Target) -> float:
-    """Loose for a network, whose error comes from what a chain has not seen, and else tight."""
-    return LOOSE if target.layout.size > _SMALL_NETWORK and is_network(target) else TIGHT
+    """Loose for a network, whose error comes from what a chain has not seen, and else tight.
+
+    A small network's chains do see it all, and so meet far stiffer places than warm-up ended in.
+    """
+    if not is_network(target):
+        return TIGHT
+    return LOOSE if target.layout.size > _SMALL_NETWORK else WARY
 
 
 def _unit(vector: jax.Array) -> jax.Array:

@@ -61,7 +61,7 @@ def test_tutorial_runs_and_finds_what_it_says():
     assert "too_narrow" in [problem.code for problem in page["first_check"].problems]
     assert page["second_check"].ok
     assert page["scores"]["rmse"] == pytest.approx(0.2, abs=0.05)
-    assert page["scores"]["coverage"] == pytest.approx(0.9, abs=0.08)
+    assert page["report"].ok and 0.85 < page["scores"]["coverage"] < 1
     spread, distance = page["prediction"].epistemic_std, abs(page["grid"][:, 0])
     among_rows = spread[(distance > 0.9) & (distance < 1.8)].max()
     assert min(spread[distance.argmin()], spread[0], spread[-1]) > 1.5 * among_rows

@@ -118,5 +118,7 @@ def test_a_bad_mesh_is_refused():
         fit(linear, X, Y, method=NUTS, mesh=mesh_of("x"))
     with pytest.raises(ValueError, match=r"`mesh` must be a `jax\.sharding\.Mesh`"):
         fit(linear, X, Y, method=NUTS, mesh=jax.devices())
+    with jax.set_mesh(mesh_of("rows")), pytest.raises(ValueError, match="Call this outside it"):
+        fit(linear, X, Y, method=NUTS)
     with pytest.raises(ValueError, match="equally many rows"):
         bnn.data.shard(mesh_of("rows"), X, Y[:5])
