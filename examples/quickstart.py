@@ -80,16 +80,16 @@ def main():
     x, x_test, y, y_test = train_test_split(
         images, labels, test_size=0.2, random_state=0, stratify=labels
     )
-    steps = 1000
+    steps, structure = 1000, None
     if options.quick:
-        x, y, steps = x[:200], y[:200], 50
+        x, y, steps, structure = x[:200], y[:200], 20, "diag"
     model = check_prior(key, x, y, options.output)
 
     methods = {
         "MAP": (bnn.methods.map_estimate(num_steps=steps), 1.0),
         "IVON": (bnn.methods.ivon(num_steps=6 * steps), TEMPERATURE),
         "SGLD": (bnn.methods.sgld(num_steps=5 * steps, num_chains=2), TEMPERATURE),
-        "Laplace": (bnn.methods.laplace(num_steps=steps), TEMPERATURE),
+        "Laplace": (bnn.methods.laplace(structure, num_steps=steps), TEMPERATURE),
     }
     posteriors = {
         name: bnn.fit(model, key, x, y, method=method, temperature=temperature, batch_size=128)

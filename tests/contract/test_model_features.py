@@ -28,7 +28,7 @@ MAY_REPORT["parallel_tempering"] = ("few_round_trips",)  # The default ladder is
 )
 @pytest.mark.parametrize("name", [name for name in CASES if "+" in name])
 def test_matches_stock_nuts(name, method, key, request):
-    if method not in MINIBATCH or method in ("map", "laplace"):
+    if method in ("map", "laplace") or method not in (*MINIBATCH, "elliptical_slice"):
         request.getfixturevalue("unoptimized")
     case, batch_size = CASES[name], 16 if method in MINIBATCH and "subsampled" not in name else None
     if "hierarchical" in name and method == "ogn":

@@ -27,15 +27,15 @@ def regression_on(net):
     return model
 
 
-def mlp(prior):
-    return lambda x: bnn.nn.mlp("net", x, [16, 1], activation="tanh", prior=prior)
+def mlp(prior, width=16):
+    return lambda x: bnn.nn.mlp("net", x, [width, 1], activation="tanh", prior=prior)
 
 
 EQUINOX = eqx.nn.MLP(2, 1, 16, 1, jax.nn.tanh, key=jax.random.key(0))
 NETS = {
     "ard": mlp(priors.ARD()),
     "hierarchical": mlp(priors.Hierarchical()),
-    "partly_bayesian": mlp({"0": priors.PointEstimate()}),
+    "partly_bayesian": mlp({"0": priors.PointEstimate()}, width=6),  # A wider one overfits.
     "flax": lambda x: bnn.nn.flax_module("net", flax_network(2))(x),
     "equinox": lambda x: jax.vmap(bnn.nn.equinox_module("net", EQUINOX))(x),
     "stock_flax_params": lambda x: nnx_module("net", flax_network(2))(x),
@@ -59,8 +59,7 @@ def test_networks_learn_a_curve_and_its_noise(net, method, key):
         flax_network(2)
     posterior = fit(regression_on(NETS[net]), X[:200], Y[:200], method=method)
     prediction = posterior.predict(key, X[200:])
-    limit = 0.1 if net == "partly_bayesian" else 0.08  # A layer without a prior overfits a little.
-    assert np.sqrt(np.mean((prediction.mean - F[200:]) ** 2)) < limit
+    assert np.sqrt(np.mean((prediction.mean - F[200:]) ** 2)) < 0.08
     assert np.median(prediction.std) == pytest.approx(0.11, rel=0.25)
     if net == "ard":
         used, unused = np.median(posterior.sample(key, 100)["net.0.w_scale"], axis=0).ravel()

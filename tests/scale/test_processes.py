@@ -23,6 +23,7 @@ def run_both(folder):
     here = Path(__file__).parent
     environment = {n: x for n, x in os.environ.items() if not n.lower().endswith("_proxy")}
     environment |= {"PYTHONPATH": str(here.parent), "JAX_PLATFORMS": "cpu"}
+    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     command = [sys.executable, here / "two_processes.py", str(port), folder]
     processes = [subprocess.Popen([*command, number], env=environment) for number in "01"]
     try:

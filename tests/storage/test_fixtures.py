@@ -27,7 +27,9 @@ def assert_predicts_as_its_fit(posterior, path):
     expected = {
         k: np.array(x) for k, x in json.loads(path.with_suffix(".json").read_text()).items()
     }
-    found, spread = KINDS[path.stem].predict(posterior, 24_000), expected["epistemic_std"]
+    spread = expected["epistemic_std"]
+    # A probability near 0 or 1 has a heavy tail, and needs more draws.
+    found = KINDS[path.stem].predict(posterior, 24_000 if spread.ndim > 1 else 2400)
     # These take each of a sampler's draws equally often. A GP's function adds noise of its own.
     is_exact = isinstance(posterior.distribution, bnn.Draws)
     is_exact &= not posterior.target.structure.processes("latent", "sparse")
