@@ -147,7 +147,7 @@ def bayes_binn(
     *,
     num_steps: int | None = None,
     learning_rate: Schedule = None,
-    width: float = 0.1,
+    width: float | None = None,
     num_samples: int | None = None,
 ) -> Method:
     """Independent binary weights, such as those of `nn.priors.Binary`, fitted by BayesBiNN.

@@ -159,8 +159,8 @@ class AutoBayesBiNN(AutoRule):
 
     Args:
         learning_rate: As for `AutoVON`, but by default at most 0.01.
-        width: The temperature of the weights' relaxation. A lower one has less bias and more noise.
-        num_samples: Draws in a step: by default from 1 to 16, as their cost allows.
+        width: The temperature of the weights' relaxation, as for `estimates.Relaxation`.
+        num_samples: Draws in a step, as for `estimates.Relaxation`.
 
     The other arguments are those of `AutoRule`.
     """
@@ -171,7 +171,7 @@ class AutoBayesBiNN(AutoRule):
         *,
         batch_size: int | None = None,
         learning_rate: Schedule = None,
-        width: float = 0.1,
+        width: float | None = None,
         num_samples: int | None = None,
         temperature: Any = 1.0,
         temper: Temper = "likelihood",

@@ -27,7 +27,7 @@ class Block(NamedTuple):
 
 
 class View(NamedTuple):
-    """The target as one step sees it."""
+    """The target as one step sees it. ``done`` is the fraction of the run that lies behind."""
 
     target: Target
     params: Position
@@ -35,6 +35,7 @@ class View(NamedTuple):
     rng_key: jax.Array
     block: Any = None
     jacobian: bool = True
+    done: Any = 1.0
 
     def energy(self, position: Position) -> jax.Array:
         """The energy on the step's batch. ``position`` may hold ``param`` sites too."""

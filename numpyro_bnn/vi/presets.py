@@ -43,7 +43,7 @@ def gaussian_mixture(
     return Rule(family, estimate, _plain(learning_rate), "gaussian_mixture")
 
 
-def bayes_binn(learning_rate: Schedule, width: float, num_samples: int | None) -> Rule:
+def bayes_binn(learning_rate: Schedule, width: float | None, num_samples: int | None) -> Rule:
     """See `AutoBayesBiNN`."""
     estimate = estimates.Relaxation(width=width, num_samples=num_samples)
     return Rule(families.Binary(), estimate, _plain(learning_rate), "bayes_binn")

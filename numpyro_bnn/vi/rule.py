@@ -116,7 +116,8 @@ def advance(
     rule: Rule, target: Target, state: State, batch: Batch, rng_key: jax.Array, num_steps: Any
 ) -> tuple[State, jax.Array]:
     """One step of a run of ``num_steps``, and the loss before it."""
-    view = View(target, state.params, batch, rng_key, None, _kind(rule) != "point")
+    jacobian, done = _kind(rule) != "point", state.i / num_steps
+    view = View(target, state.params, batch, rng_key, None, jacobian, done)
     local = target.batching.local if target.batching else ()
     q = target.batching.localize(state.q, batch) if local else state.q  # type: ignore
     blocks = rule.family.blocks(target)

@@ -235,18 +235,30 @@ def test_binary_weights_against_enumeration(method, atol, key):
     assert bnn.diagnose(posterior, key).ok
 
 
+def binary_network(x, y=None):
+    logits = bnn.nn.mlp("net", x, [32, 2], prior=bnn.nn.priors.Binary(2.0))
+    with numpyro.plate("data", len(x)):
+        numpyro.sample("y", dist.Categorical(logits=logits), obs=y)
+
+
+def learn_quadrants(key, **options):
+    x = np.random.default_rng(0).normal(size=(5000, 4))
+    y = x[:, 0] * x[:, 1] > 0
+    method = bnn.methods.bayes_binn(**options)
+    posterior = fit(binary_network, x[:3000], y[:3000], method=method, batch_size=100)
+    return posterior, bnn.diagnostics.accuracy(posterior.predict(key, x[3000:]), y[3000:])
+
+
 @pytest.mark.slow
 def test_a_binary_network_learns(key):
-    def model(x, y=None):
-        logits = bnn.nn.mlp("net", x, [32, 2], prior=bnn.nn.priors.Binary(2.0))
-        with numpyro.plate("data", len(x)):
-            numpyro.sample("y", dist.Categorical(logits=logits), obs=y)
-
-    x = np.random.default_rng(0).normal(size=(900, 4))
-    y = x[:, 0] * x[:, 1] > 0
-    posterior = fit(model, x[:600], y[:600], method=bnn.methods.bayes_binn(), batch_size=100)
-    assert bnn.diagnostics.accuracy(posterior.predict(key, x[600:]), y[600:]) > 0.9
+    posterior, accuracy = learn_quadrants(key, num_steps=3000)
+    assert accuracy > 0.9
     assert set(np.unique(posterior.sample(key, 2)["net.0.w"])) == {0, 1}
+
+
+@pytest.mark.slow
+def test_a_binary_network_does_not_sink_to_its_prior_with_one_draw_a_step(key):
+    assert learn_quadrants(key, num_samples=1)[1] > 0.8
 
 
 def indexed(y):
