@@ -44,7 +44,7 @@ def _displacements(rule: Rule, target: Target, q: Any, rng_key: jax.Array, group
     def trial(mask: jax.Array, key: jax.Array) -> Any:
         view = View(target, target.params, target.draw_batch(key), subkey(key), Block(mask, 1.0))
         rate = _TRIAL_RATE if isinstance(family, MeanField) else 0.01
-        moved = family.move(view, q, rule.estimate(family, view, q), Rates(rate, rate, 1.0))
+        moved = family.move(view, q, rule.estimate(family, view, q), Rates(rate, rate))
         new: Any = family.distribution(target, moved)
         return {n: jnp.ravel(old.factors[n].displacement(new.factors[n])) / rate for n in names}
 

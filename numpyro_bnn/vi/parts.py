@@ -61,11 +61,10 @@ class Estimate(NamedTuple):
 
 
 class Rates(NamedTuple):
-    """How far a step moves the mean and the curvature, and how much of the run is done."""
+    """How far a step moves the mean and the curvature."""
 
     mean: Any
     curvature: Any
-    done: Any
 
 
 class Family:

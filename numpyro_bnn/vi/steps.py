@@ -101,7 +101,7 @@ class Plain(Step):
             estimate = estimate._replace(gradient=corrected)
 
         def move(share: Any) -> Any:
-            return family.move(view, q, estimate, Rates(share * rate, share * pace, i / num_steps))
+            return family.move(view, q, estimate, Rates(share * rate, share * pace))
 
         if family.backtracks:
             limit = estimate.loss + 1 + 1e-5 * jnp.abs(estimate.loss)

@@ -61,8 +61,7 @@ class Relaxation(Estimator):
     families = (Binary,)
 
     def __post_init__(self) -> None:
-        if self.width is not None:
-            check_positive("width", self.width)
+        check_positive("width", self.width, optional=True)
         check_count("num_samples", self.num_samples, optional=True)
 
     def kind(self, family: Any) -> Kind:

@@ -65,7 +65,7 @@ class Components(Family):
         loc, tril = move_dense(
             q["loc"], q["precision_tril"], estimate.gradient, estimate.ratio, rate, pace
         )
-        excess = (estimate.loss - self.total(q, estimate.loss)) * (rates.done >= _SPREADING)
+        excess = (estimate.loss - self.total(q, estimate.loss)) * (view.done >= _SPREADING)
         log_weights = jax.nn.log_softmax(q["log_weights"] - rates.mean * excess)
         log_weights = jnp.maximum(log_weights, _LEAST_LOG_WEIGHT)
         return {"loc": loc, "precision_tril": tril, "log_weights": log_weights}
