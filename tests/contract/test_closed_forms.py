@@ -39,10 +39,12 @@ def test_conjugate_regression_at_each_temperature(method, temper, key):
 
 
 @pytest.mark.parametrize("method", BY_NOISE)
-def test_with_enough_rows_the_noise_of_minibatches_gives_the_posterior(method, key):
+@pytest.mark.parametrize("temperature", [1, 0.25])
+def test_with_enough_rows_the_noise_of_minibatches_gives_the_posterior(method, temperature, key):
     x, y = regression_data()
-    posterior = fit(linear, x, y, method=method)
-    assert_gaussian(posterior.sample(key, 4000)["w"], *linear_posterior(x, y), method, 0.1, 0.1)
+    posterior = fit(linear, x, y, method=method, temperature=temperature)
+    expected = linear_posterior(x, y, temperature)
+    assert_gaussian(posterior.sample(key, 4000)["w"], *expected, method, 0.1, 0.1)
     assert not codes(posterior, key)
     held = posterior.distribution
     for factor in (0.5, 2):

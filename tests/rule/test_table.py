@@ -218,18 +218,20 @@ def test_the_straight_through_estimator():
     [(bnn.methods.bayes_binn(), 0.05), (bnn.methods.mean_field(), 0.02)],
     ids=["bayes_binn", "mean_field"],
 )
-def test_binary_weights_against_enumeration(method, atol, key):
+@pytest.mark.parametrize(("temperature", "batch_size"), [(1, None), (3, 4)])
+def test_binary_weights_against_enumeration(method, atol, temperature, batch_size, key):
     bits = (np.arange(16)[:, None] >> np.arange(4)) & 1
-    log_joint = (
-        bits @ PRIOR_LOGITS - np.sum(((2 * bits - 1) @ DESIGN.T - TARGETS) ** 2, axis=1) / 32
-    )
+    misfit = np.sum(((2 * bits - 1) @ DESIGN.T - TARGETS) ** 2, axis=1) / 32
+    log_joint = bits @ PRIOR_LOGITS - misfit / temperature
 
     def loss(logits):
         log_q = np.log(expit((2 * bits - 1) * logits)).sum(1)
         return np.exp(log_q) @ (log_q - log_joint)
 
     best = expit(scipy.optimize.minimize(loss, np.zeros(4)).x)
-    posterior = fit(binary, DESIGN, TARGETS, method=method)
+    posterior = fit(
+        binary, DESIGN, TARGETS, method=method, temperature=temperature, batch_size=batch_size
+    )
     np.testing.assert_allclose(posterior.distribution["b"].probs, best, atol=atol)
     np.testing.assert_allclose(posterior.sample(key, 4000)["b"].mean(0), best, atol=atol + 0.02)
     assert bnn.diagnose(posterior, key).ok
