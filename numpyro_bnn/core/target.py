@@ -194,6 +194,11 @@ class Target:
         return self.batching.batches_per_epoch if self.batching else 1.0
 
     @property
+    def observations_per_batch(self) -> float:
+        """B, which is N without minibatches."""
+        return self.num_observations / self.batches_per_epoch
+
+    @property
     def as_given(self) -> Call | None:
         """The `Call.given` of the model on other inputs: None unless it has a GP."""
         return self.call if self.structure.processes() else None

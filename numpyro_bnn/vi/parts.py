@@ -115,7 +115,7 @@ class Family:
     def default_num_steps(self, target: Target) -> int:
         """At least 30 epochs. A small model gets up to 4,000, to average minibatch noise away."""
         per_epoch, size = target.batches_per_epoch, target.layout.size
-        step_cost = size * max(target.num_observations / per_epoch, 32)
+        step_cost = size * max(target.observations_per_batch, 32)
         affordable = min(4000 * per_epoch, 2e9 / step_cost, 200_000)
         return int(max(4000, affordable, min(30 * per_epoch, 200_000)))
 

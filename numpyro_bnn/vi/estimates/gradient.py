@@ -107,7 +107,7 @@ class Relaxation(Estimator):
         The share of draws that give a weight a gradient is proportional to the width. When such
         draws are rare, the bound on a step cuts their gradients short, and the prior wins.
         """
-        cost = target.layout.size * target.num_observations / target.batches_per_epoch
+        cost = target.layout.size * target.observations_per_batch
         needed = math.ceil(0.5 / self.width) if self.width else 1
         count = 1 if self.delta else self.num_samples or int(min(max(3e5 / cost, needed), 16))
         return count, self.width or max(0.5 / count, 0.1)

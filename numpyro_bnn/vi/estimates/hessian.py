@@ -76,8 +76,7 @@ class Hessian(Estimator):
 
     def _ratio(self, energy: Any, view: View, rng_key: jax.Array, mean: Any, root: Dense) -> Any:
         size, target = len(mean), view.target
-        rows = target.num_observations / target.batches_per_epoch
-        at_once = int(max(_AT_ONCE / (rows * size), 1))
+        at_once = int(max(_AT_ONCE / (target.observations_per_batch * size), 1))
         if self.delta:
             lines, slope = jnp.eye(size), jax.linearize(jax.grad(energy), mean)[1]
             changes = jax.lax.map(slope, root.color(lines), batch_size=min(at_once, size))

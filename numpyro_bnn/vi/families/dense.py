@@ -71,7 +71,7 @@ class Components(Family):
         return {"loc": loc, "precision_tril": tril, "log_weights": log_weights}
 
     def default_num_steps(self, target: Target) -> int:
-        size, rows = target.layout.size, target.num_observations / target.batches_per_epoch
+        size, rows = target.layout.size, target.observations_per_batch
         return few_steps(target, self.num_components * max(size, 8) * size * (2 * rows + 10 * size))
 
 

@@ -96,7 +96,7 @@ class MeanField(Family):
         return Factorized(q, target.layout)
 
     def default_num_steps(self, target: Target) -> int:
-        rows, sites = target.num_observations / target.batches_per_epoch, self.plan.sites
+        rows, sites = target.observations_per_batch, self.plan.sites
         width = sum(math.prod(site.coupled_shape) * max(site.classes, 1) for site in sites)
         return few_steps(target, 10 * self.plan.runs * len(self.blocks(target).rate) * rows * width)
 
