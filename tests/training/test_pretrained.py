@@ -337,7 +337,7 @@ def test_a_large_network_is_checked_on_every_row_but_run_on_few(monkeypatch):
         bnn.Target.from_model(model, X, y, batch_size=10)
 
 
-def test_the_prior_of_a_classifier_that_separates_its_rows_covers_its_kept_weights():
+def test_a_classifier_that_separates_its_rows_keeps_its_confidence_and_gains_a_variance():
     y, w = np.arange(60) % 3, 8 * np.eye(3, dtype="f4")
 
     def model(x, y=None):
@@ -345,4 +345,5 @@ def test_the_prior_of_a_classifier_that_separates_its_rows_covers_its_kept_weigh
 
     method = methods.laplace(start="init")
     posterior = fit(model, np.eye(3)[y], y, method=method, prior_scale="learn")
-    assert posterior.prior_scales["net.w"] * np.sqrt(2 / 3) > np.sqrt(np.mean(w**2))
+    nll = bnn.diagnostics.nll(posterior.predict(KEY, np.eye(3)[y]), y)
+    assert 0.005 < nll < 0.15  # The weights alone have 0.0007.
