@@ -2,6 +2,7 @@
 
 from numpyro_bnn._src.algorithms.averaging.mode_connectivity import Curve, mode_connectivity
 from numpyro_bnn._src.diagnostics.arviz.export import to_arviz
+from numpyro_bnn._src.diagnostics.calibration.cross_validation import kfold, leave_future_out
 from numpyro_bnn._src.diagnostics.calibration.metrics import (
     accuracy,
     brier,
@@ -62,8 +63,10 @@ __all__ = [
     "effective_dimension",
     "empirical_ntk",
     "expected_information",
+    "kfold",
     "learn_temperature",
     "learned_covariance",
+    "leave_future_out",
     "limit_check",
     "mode_connectivity",
     "nll",

@@ -7,8 +7,9 @@ from numpyro_bnn._src.algorithms.averaging.swag import swag
 from numpyro_bnn._src.algorithms.laplace.laplace import laplace
 from numpyro_bnn._src.algorithms.laplace.map import map_estimate
 from numpyro_bnn._src.algorithms.mcmc.elliptical_slice import elliptical_slice
-from numpyro_bnn._src.algorithms.mcmc.hmc import hmc, nuts
+from numpyro_bnn._src.algorithms.mcmc.hmc import hmc
 from numpyro_bnn._src.algorithms.mcmc.mclmc import mclmc
+from numpyro_bnn._src.algorithms.mcmc.nuts import nuts
 from numpyro_bnn._src.algorithms.mcmc.parallel_tempering import parallel_tempering
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.sghmc import sghmc
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.sgld import sgld

@@ -10,6 +10,7 @@ from numpyro_bnn._src.plots.fits import (
     training_trace,
     validation_history,
 )
+from numpyro_bnn._src.plots.forecasts import fan_chart
 from numpyro_bnn._src.plots.kernels import covariance
 from numpyro_bnn._src.plots.landscapes import curve_loss, loss_surface, spectrum
 from numpyro_bnn._src.plots.predictions import entropy_map, predictive_bands
@@ -23,6 +24,7 @@ __all__ = [
     "curve_loss",
     "entropy_map",
     "expected_information",
+    "fan_chart",
     "loss_surface",
     "predictive_bands",
     "prior_draws",

@@ -56,7 +56,11 @@ def public_api(module=numpyro_bnn, prefix=""):
 
 
 # Defaults that have improved. Every call that leaves them out still works.
-IMPROVED = {"models.classification": {"hidden"}, "optim.ivon": {"beta2"}}
+IMPROVED = {
+    "methods.nuts": {"target_accept_prob"},
+    "models.classification": {"hidden"},
+    "optim.ivon": {"beta2"},
+}
 CURRENT = dict(public_api())
 
 

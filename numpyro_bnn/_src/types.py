@@ -15,6 +15,10 @@ Model: TypeAlias = Callable[..., Any]
 Temper: TypeAlias = Literal["likelihood", "posterior"]
 Kind: TypeAlias = Literal["mcmc", "variational", "laplace", "point", "swag", "ensemble", "other"]
 
+#: What NumPyro sends to its handlers for a site, and those of one run by name.
+Message: TypeAlias = dict[str, Any]
+Trace: TypeAlias = dict[str, Message]
+
 #: Unconstrained values by site name.
 Position: TypeAlias = dict[str, Any]
 

@@ -3,14 +3,12 @@
 import functools
 import warnings
 
-import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
 from cases import fit
 from numpyro.contrib.control_flow import scan
-from numpyro.infer import Predictive
 
 X = np.random.default_rng(0).normal(size=20)
 
@@ -69,5 +67,5 @@ def test_a_history_that_is_discarded_and_the_advice_to_forecast(key):
     posterior = fit(model, y, method="laplace")
     with pytest.warns(UserWarning, match="history that it was given is discarded"):
         posterior.predict(key, y, model_kwargs={"future": 1})
-    paths = Predictive(model, posterior.sample(key, 200))(key, jax.numpy.asarray(y), future=1)["y"]
-    assert paths[:, -1].mean() == pytest.approx(2.7, abs=0.03)
+    found = posterior.forecast(key, y, model_kwargs={"future": 1}).mean
+    assert found == pytest.approx([2.7], abs=0.03)

@@ -63,7 +63,8 @@ def own_values(target: Target) -> Position:
     model, args, kwargs = target.call.unpack()
     plain = replace(target.with_start(gains={}, shuffled=(), given={}), earlier=None)
     if original(model) is not model:  # Its wrapper draws a start in if the prior is narrower.
-        arguments = Arguments(original(model), args, kwargs, encoded=True)
+        options = {"encoded": True, "enumerates": target.call.enumerates}
+        arguments = Arguments(original(model), args, kwargs, None, None, **options)
         traced = [
             name
             for name in arguments.traceable

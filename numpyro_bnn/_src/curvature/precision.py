@@ -10,7 +10,7 @@ import scipy.linalg
 from numpyro_bnn._src.curvature import matrices
 from numpyro_bnn._src.curvature.local import Local
 from numpyro_bnn._src.distributions import Dense, Diagonal
-from numpyro_bnn._src.model.sites import ModelError
+from numpyro_bnn._src.model.errors import ModelError
 
 # A direction with no curvature gets a standard deviation of this many of its site's step scales.
 FLAT_WIDTH = 100.0

@@ -7,19 +7,21 @@ import numpy as np
 from numpyro_bnn._src.algorithms.averaging.ensemble import ensemble
 from numpyro_bnn._src.algorithms.laplace.laplace import laplace
 from numpyro_bnn._src.algorithms.laplace.map import map_estimate
-from numpyro_bnn._src.algorithms.mcmc.hmc import NUTS_COST, nuts
 from numpyro_bnn._src.algorithms.mcmc.mclmc import MCLMC_COST, mclmc
+from numpyro_bnn._src.algorithms.mcmc.nuts import NUTS_COST, nuts
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.sghmc import sghmc
 from numpyro_bnn._src.algorithms.method import Method
 from numpyro_bnn._src.algorithms.vi.ivon import ivon
 from numpyro_bnn._src.algorithms.vi.von import von
 from numpyro_bnn._src.curvature.kronecker import layers_of
 from numpyro_bnn._src.model.dependence import is_network
+from numpyro_bnn._src.model.derived.noncentered import Noncentered
 from numpyro_bnn._src.model.minibatches import try_minibatched
 from numpyro_bnn._src.model.target import Target, gradient_cost
 
 _EXACT_GP_NUTS_COST = 4e7  # Times the square of the hyperparameters, which lengthen trajectories.
 _NUTS_SIZE, _VON_SIZE, _SGHMC_SIZE = 200, 1000, 20_000
+_HIERARCHY_SIZE, _COST_A_ROW = 2000, 40
 _VALUES_A_ROW = 20
 _WIDEST_LAYER = 2048
 _ENSEMBLE_COST = 4e10  # Over all the members.
@@ -40,7 +42,8 @@ def choose(target: Target, batch_size: int | None) -> tuple[Method, Target]:
         return _for_sparse_gp(target, batch_size)
     if batch_size is None:
         cost = math.inf if target.training else gradient_cost(target)  # They need a fixed density.
-        if 0 < size <= _NUTS_SIZE and cost <= NUTS_COST and not is_network(target):
+        is_small = 0 < size <= _NUTS_SIZE and cost <= NUTS_COST
+        if cost < math.inf and not is_network(target) and (is_small or _is_cheap_hierarchy(target)):
             return nuts(), target
         if size > 0 and cost <= MCLMC_COST:
             return _mclmc(target), target
@@ -51,6 +54,15 @@ def choose(target: Target, batch_size: int | None) -> tuple[Method, Target]:
         return _in_eigenbases(target), target
     # With far more values than rows, the best diagonal Gaussian stays close to the prior.
     return ivon() if _SGHMC_SIZE < size <= _VALUES_A_ROW * rows else sghmc(), target
+
+
+def _is_cheap_hierarchy(target: Target) -> bool:
+    """Whether NUTS, which alone non-centres, is affordable since a row reads few of the values."""
+    traced, size = target.call.fingerprint, target.layout.size
+    if not traced or target.structure.processes() or not 0 < size <= _HIERARCHY_SIZE:
+        return False
+    cost = traced.multiplications + _COST_A_ROW * target.num_observations
+    return cost <= NUTS_COST and not target.call.sources and bool(Noncentered.of(target).evidence)
 
 
 def _suits_factors(target: Target) -> bool:

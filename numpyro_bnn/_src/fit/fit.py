@@ -62,7 +62,8 @@ def fit(
     whether the result can be trusted.
 
     Args:
-        model: Any NumPyro model. Discrete latent sites need `methods.mean_field`.
+        model: Any NumPyro model. A discrete latent site is summed out if it is marked with
+            ``infer={"enumerate": "parallel"}``, and else needs `methods.mean_field`.
         rng_key: A JAX key. The same key gives the same result.
         *args: The model's positional arguments, labels included, or one `data.Loader` of them.
         method: A method from `methods`, such as ``methods.ivon()``. By default it is the most exact

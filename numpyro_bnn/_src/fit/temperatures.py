@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from numpyro_bnn._src.model.derived import holdout
-from numpyro_bnn._src.model.sites import ModelError
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.posterior import Posterior
 from numpyro_bnn._src.posterior.pointwise import log_likelihoods

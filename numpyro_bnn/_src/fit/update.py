@@ -21,9 +21,9 @@ from numpyro_bnn._src.model.base import EarlierPosterior
 from numpyro_bnn._src.model.checks.training import admitted, with_training
 from numpyro_bnn._src.model.dependence import data_sites
 from numpyro_bnn._src.model.derived import holdout
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.minibatches import for_mesh, minibatched
 from numpyro_bnn._src.model.processes.bases import covariance_sites, require_same_bases
-from numpyro_bnn._src.model.sites import ModelError
 from numpyro_bnn._src.options import as_key, check_count
 from numpyro_bnn._src.posterior import Posterior
 from numpyro_bnn._src.posterior.posterior import (

@@ -231,7 +231,7 @@ def _beyond(
 ) -> Iterator[tuple[BadIndex, np.ndarray]]:
     shape: tuple[int, ...] = eqn.invars[0].aval.shape
     lengths = np.array([shape[axis] for axis in axes], np.int64)
-    is_negative = values < 0
+    is_negative = (values < 0) & (values.size > 1 or index.sources != {""})  # Else a plain `[-1]`.
     last = lengths - np.array([sizes[axis] for axis in axes], np.int64)
     outside = (values > last) | (values < -lengths)
     chosen = outside if outside.any() else is_negative

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from numpyro_bnn._src.jaxpr.interpret import Values, evaluate, flat_program, live_equations
-from numpyro_bnn._src.jaxpr.queries import has_hidden_layer, reached
-
-_PRODUCTS = ("dot_general", "conv_general_dilated")
+from numpyro_bnn._src.jaxpr.networks import has_hidden_layer
+from numpyro_bnn._src.jaxpr.queries import PRODUCTS, reached
 
 
 def with_linear_layers(
@@ -58,7 +57,7 @@ def _layer_outputs(jaxpr: Jaxpr) -> list[Any]:
 
     def is_layer(eqn: JaxprEqn) -> bool:
         operands = set(map(id, eqn.invars))
-        return eqn.primitive.name not in _PRODUCTS or (
+        return eqn.primitive.name not in PRODUCTS or (
             operands <= fitted and not operands <= activations
         )
 
@@ -68,4 +67,4 @@ def _layer_outputs(jaxpr: Jaxpr) -> list[Any]:
 
 def _multiplies(eqn: JaxprEqn) -> bool:
     inner = (x for jaxpr in jaxprs_in_params(eqn.params) for x in jaxpr.eqns)
-    return eqn.primitive.name in _PRODUCTS or any(map(_multiplies, inner))
+    return eqn.primitive.name in PRODUCTS or any(map(_multiplies, inner))

@@ -8,11 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, jaxprs_in_params, subjaxprs
 
-_PRODUCTS = {"dot_general", "conv_general_dilated"}
-_ARITHMETIC = {"add", "sub", "mul", "div", *_PRODUCTS}
-_ACTIVATIONS = {"erf", "erfc", "expm1", "log1p", "logistic", "max", "select_n", "sin", "tanh"}
+PRODUCTS = {"dot_general", "conv_general_dilated"}
+_ARITHMETIC = {"add", "sub", "mul", "div", *PRODUCTS}
 _COPYING = {"broadcast_in_dim", "convert_element_type", "gather", "reshape", "slice", "squeeze"}
-_FITTED, _MIXED, _HIDDEN = 1, 2, 3
 
 
 def only_does_arithmetic(jaxpr: Jaxpr, var: Any) -> bool:
@@ -30,41 +28,12 @@ def reached(jaxpr: Jaxpr, sources: Iterable[Any]) -> set[int]:
     return found
 
 
-def has_hidden_layer(jaxpr: Jaxpr) -> bool:
-    """Whether weights multiply the activations of earlier weights. The inputs are the weights."""
-    found = []
-
-    def follow(jaxpr: Jaxpr, inputs: list[int]) -> list[int]:
-        depths = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
-        for eqn in jaxpr.eqns:
-            name, given = eqn.primitive.name, [depths.get(id(var), 0) for var in eqn.invars]
-            depth = max(given, default=0)
-            if name in _PRODUCTS and depth == _HIDDEN and min(given):
-                found.append(True)
-            if name in _PRODUCTS and depth == _FITTED:
-                depth = _MIXED
-            elif name in _ACTIVATIONS and depth == _MIXED:
-                depth = _HIDDEN
-            elif name == "cholesky" or (name == "name" and eqn.params["name"] == "covariance"):
-                depth = min(depth, _FITTED)  # The kernel of a Gaussian process is no layer.
-            results = [depth] * len(eqn.outvars)
-            for inner in jaxprs_in_params(eqn.params):
-                count = len(inner.invars)
-                outputs = follow(inner, given if len(given) == count else [depth] * count)
-                results = outputs if len(outputs) == len(results) else results
-            depths |= zip(map(id, eqn.outvars), results, strict=True)
-        return [depths.get(id(var), 0) for var in jaxpr.outvars]
-
-    follow(jaxpr, [_FITTED] * len(jaxpr.invars))
-    return bool(found)
-
-
 def multiplications(jaxpr: Jaxpr) -> int:
     """How many the matrix products and convolutions take. A ``while`` loop counts as one turn."""
     total = 0
     for eqn in jaxpr.eqns:
         name, params = eqn.primitive.name, eqn.params
-        if name in _PRODUCTS:
+        if name in PRODUCTS:
             avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
             _, right, result = avals
             if name == "dot_general":
@@ -107,18 +76,42 @@ def rows_taken(jaxpr: Jaxpr, var: Any) -> set[int]:
     return {n for index in indices if id(index) in plain for n in index.aval.shape[:1]}
 
 
+def multiplied(jaxpr: Jaxpr, var: Any, allowed: list[Any]) -> Any:
+    """An input after it has been multiplied entry by entry with what ``allowed`` inputs give."""
+    own = set(map(id, allowed))
+    scales = reached(jaxpr, allowed) - reached(jaxpr, [x for x in jaxpr.invars if id(x) not in own])
+    while True:
+        uses = [
+            eqn.outvars[0]
+            for eqn in jaxpr.eqns
+            if eqn.primitive.name == "mul" and eqn.outvars[0].aval.shape == var.aval.shape
+            if any(x is var for x in eqn.invars) and any(id(x) in scales for x in eqn.invars)
+        ]
+        if len(uses) != 1:
+            return var
+        var = uses[0]
+
+
 def depends_on(fn: Callable[[Any], Any], point: Any) -> bool:
     """Whether ``fn`` has a derivative that is not zero by its very structure."""
-    reached = []
+    return dependence(lambda x: {"": fn(x)}, point)[""]
 
-    @jax.custom_jvp
-    def marker(value: Any) -> Any:
-        return value
 
-    @marker.defjvp
-    def _(primals: Any, tangents: Any) -> Any:  # JAX calls this only for a perturbed input.
-        reached.append(True)
-        return primals[0], tangents[0]
+def dependence(fn: Callable[[Any], dict[Any, Any]], point: Any) -> dict[Any, bool]:
+    """`depends_on` for each entry of the result of ``fn``, from one trace."""
+    found: dict[Any, bool] = {}
 
-    jax.eval_shape(lambda x: jax.jvp(lambda y: marker(fn(y)), (x,), (x,)), point)
-    return bool(reached)
+    def marked(name: Any, value: Any) -> Any:
+        def note(primals: Any, tangents: Any) -> Any:  # JAX calls this only for a perturbed input.
+            found[name] = True
+            return primals[0], tangents[0]
+
+        found[name], marker = False, jax.custom_jvp(lambda x: x)
+        marker.defjvp(note)
+        return marker(value)
+
+    def all_marked(x: Any) -> list[Any]:
+        return [marked(name, value) for name, value in fn(x).items()]
+
+    jax.eval_shape(lambda x: jax.jvp(all_marked, (x,), (x,)), point)
+    return found

@@ -15,6 +15,7 @@ from numpyro_bnn._src.layout import Layout
 from numpyro_bnn._src.model import rows
 from numpyro_bnn._src.model.call import Call
 from numpyro_bnn._src.model.density import LogDensity, Term, terms_of
+from numpyro_bnn._src.model.enumeration.posterior import with_classes
 from numpyro_bnn._src.model.processes import quadrature
 from numpyro_bnn._src.model.processes.messages import Processes
 from numpyro_bnn._src.model.sites import (
@@ -22,13 +23,13 @@ from numpyro_bnn._src.model.sites import (
 )
 from numpyro_bnn._src.model.start import network_scale, prior_scale, starting_value
 from numpyro_bnn._src.model.state.mode import Mode
-from numpyro_bnn._src.model.tracing import Message, Trace, bijector, constraining, run
+from numpyro_bnn._src.model.tracing import bijector, constraining, run
 from numpyro_bnn._src.options import fixed_key
 from numpyro_bnn._src.runtime.compiled import compiled
 from numpyro_bnn._src.runtime.noise import subkey
 from numpyro_bnn._src.runtime.sharded import Sharded
 from numpyro_bnn._src.runtime.sources import Stored
-from numpyro_bnn._src.types import KEY, Batch, Position, Temper
+from numpyro_bnn._src.types import KEY, Batch, Message, Position, Temper, Trace
 
 _STATIC = {"static": True}
 _LARGE_NETWORK = 10**6  # Weights, frozen ones included.
@@ -392,7 +393,8 @@ class BaseTarget:
             # Each position gets its own draw of the missing values.
             vector = self.layout.ravel(position).astype(jnp.float32)
             rng_key = jax.random.fold_in(rng_key, vector.view(jnp.uint32).sum(dtype=jnp.uint32))
-        trace = run(self.call, constraining(self.params | position), rng_key)
+        choose = constraining(self.params | position)
+        trace = with_classes(partial(run, self.call, rng_key=rng_key), choose, rng_key, position)
         names = self.structure.names("latent", "param", "deterministic")
         return {name: trace[name]["value"] for name in names}
 

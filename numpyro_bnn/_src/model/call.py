@@ -45,6 +45,7 @@ class Call:
             changed from meeting the code compiled for their old values.
         given: The call on the training data, on which this one's GPs are conditioned.
         frozen: The frozen arrays that the model closes over, as in `Mode.frozen`.
+        enumerates: Whether the sites that the model marks for enumeration are summed out.
     """
 
     arrays: dict[str, Any]
@@ -55,6 +56,7 @@ class Call:
     fingerprint: Fingerprint | None = field(default=None, metadata={"static": True})
     given: "Call | None" = None
     frozen: dict[str, Any] = field(default_factory=dict)
+    enumerates: bool = field(default=False, metadata={"static": True})
 
     def __call__(self) -> Any:
         model, args, kwargs = self.with_sources(lambda rows: rows.whole()).unpack()
@@ -70,7 +72,8 @@ class Call:
 
     def like(self, other: "Call") -> "Call":
         """The call with what an inspection has found of the same model on like arguments."""
-        return replace(self, fingerprint=other.fingerprint, frozen=other.frozen)
+        found = {name: getattr(other, name) for name in ("fingerprint", "frozen", "enumerates")}
+        return replace(self, **found)
 
     def unpack(self) -> tuple[Model, tuple[Any, ...], dict[str, Any]]:
         """The model, and its arguments after any encoding."""
@@ -125,6 +128,7 @@ class Arguments:
         given: As for `Call`.
         encoded: Whether they are those of an earlier call, whose labels have been checked and which
             an `EncodedModel` has translated.
+        enumerates: As for `Call`.
     """
 
     def __init__(
@@ -136,10 +140,11 @@ class Arguments:
         given: Call | None = None,
         *,
         encoded: bool = False,
+        enumerates: bool = False,
     ) -> None:
         if not callable(model):
             raise ValueError(f"`model` must be a NumPyro model function, got {type(model)}.")
-        kwargs = dict(kwargs or {})
+        kwargs, self.enumerates = dict(kwargs or {}), enumerates
         _check_signature(model, args, kwargs)
         if isinstance(model, EncodedModel) and not encoded:
             args, kwargs = model.encode(*args, **kwargs), {}
@@ -193,6 +198,7 @@ class Arguments:
             treedef=self._treedef,
             raw=raw,
             given=self._training,
+            enumerates=self.enumerates,
         )
 
 

@@ -9,9 +9,9 @@ import numpyro.distributions as dist
 
 from numpyro_bnn._src.model.families import castable, is_real, mask_of, unwrap
 from numpyro_bnn._src.model.state.settings import unvalidated
-from numpyro_bnn._src.model.tracing import Trace, bijector
+from numpyro_bnn._src.model.tracing import bijector
 from numpyro_bnn._src.model.weighting.missing import observed_half
-from numpyro_bnn._src.types import Position
+from numpyro_bnn._src.types import Position, Trace
 
 _MANY = 2048
 

@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro.distributions as dist
+from jax.interpreters.partial_eval import dce_jaxpr
 
-from numpyro_bnn._src.jaxpr.queries import has_hidden_layer, reached
+from numpyro_bnn._src.jaxpr.networks import has_hidden_layer
+from numpyro_bnn._src.jaxpr.queries import reached
 from numpyro_bnn._src.model.density import Term
 from numpyro_bnn._src.model.families import parameters, unwrap
 from numpyro_bnn._src.model.processes.bases import kernel_sites
@@ -36,8 +38,14 @@ def prior_scale_sites(target: Target) -> tuple[str, ...]:
     of_kernels = kernel_sites(target)
     if not _moves(target, partial(widths, None)):
         return of_kernels
-    names = target.structure.names("latent", "param")
-    return tuple(n for n in names if n in of_kernels or _moves(target, partial(widths, n), n))
+    names, shapes = target.structure.names("latent", "param"), position_shapes(target, params=True)
+    # One trace rules out most sites. A trace for each of the rest decides.
+    closed = jax.make_jaxpr(lambda position: widths(None, target.terms(position)))(shapes)
+    used = dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))[1]
+    used = jax.tree.unflatten(jax.tree.structure(shapes), used)
+    suspects = [name for name in names if any(jax.tree.leaves(used[name]))]
+    found = [name for name in suspects if _moves(target, partial(widths, name), name)]
+    return tuple(name for name in names if name in (*of_kernels, *found))
 
 
 def is_network(target: Target, params: bool = False) -> bool:

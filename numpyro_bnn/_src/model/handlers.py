@@ -10,8 +10,8 @@ from numpyro.handlers import scale
 from numpyro.primitives import Messenger
 
 from numpyro_bnn._src.model.tempering import as_names, check_tempering, is_untempered
-from numpyro_bnn._src.model.tracing import Message, is_factor
-from numpyro_bnn._src.types import Model, Temper
+from numpyro_bnn._src.model.tracing import is_factor
+from numpyro_bnn._src.types import Message, Model, Temper
 
 # NumPyro adds the Jacobian of site "x" as a factor "_x_log_det", which `scope` then prefixes.
 _JACOBIAN = re.compile(r"_.+_log_det$")

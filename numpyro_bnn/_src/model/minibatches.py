@@ -10,9 +10,7 @@ from jax.sharding import Mesh
 
 from numpyro_bnn._src.model import rows
 from numpyro_bnn._src.model.base import BaseTarget
-from numpyro_bnn._src.model.sites import (
-    ModelError,
-)
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.runtime.sources import Stored
 from numpyro_bnn._src.types import Position
 

@@ -15,6 +15,8 @@ from numpyro.distributions import constraints
 
 from numpyro_bnn._src.jaxpr.queries import reached
 from numpyro_bnn._src.model.call import Arguments, Call
+from numpyro_bnn._src.model.enumeration.factors import is_marked, is_scanned
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.families import (
     BERNOULLI,
     CATEGORICAL,
@@ -31,20 +33,18 @@ from numpyro_bnn._src.model.processes.messages import Processes
 from numpyro_bnn._src.model.start import starting_value
 from numpyro_bnn._src.model.state.mode import Mode
 from numpyro_bnn._src.model.state.settings import exclusively
-from numpyro_bnn._src.model.tracing import Message, Trace, bijector, is_factor, run
+from numpyro_bnn._src.model.tracing import bijector, is_factor, run
 from numpyro_bnn._src.model.weighting.jacobians import own_scale
 from numpyro_bnn._src.model.weighting.missing import is_masked, observed_half
 from numpyro_bnn._src.options import fixed_key
+from numpyro_bnn._src.types import Message, Trace
 
 #: A "fixed" site is a sample site whose value the user has substituted without observing it. The
 #: missing values of an ``obs_mask`` are "deterministic" if no density reads them: they integrate
-#: out, and are drawn given the latent sites wherever their values are asked for.
+#: out, and are drawn given the latent sites wherever their values are asked for. So are the sites
+#: that are enumerated.
 Kind = Literal["latent", "observed", "factor", "fixed", "param", "deterministic"]
 Support = Literal["discrete", "positive", "interval", "simplex", "other"]
-
-
-class ModelError(ValueError):
-    """The model has a site that cannot be handled, or that does not fit its data."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ class Site:
         holds_data: Whether it is a factor with a term for each row, or one that reads the targets.
         rows_of: For a factor, another site that has a term for each of the same rows.
         is_statistic: Whether it is a ``param`` site that holds a statistic of a batch norm.
+        is_enumerated: Whether it is a discrete site that is summed out.
+        is_scanned: Whether it is a sample site in a `scan`, whose steps are its first axis.
     """
 
     name: str
@@ -88,10 +90,12 @@ class Site:
     holds_data: bool = False
     rows_of: str | None = None
     is_statistic: bool = False
+    is_enumerated: bool = False
+    is_scanned: bool = False
 
     @property
     def is_integrated_out(self) -> bool:
-        """Whether it holds missing values that no density reads."""
+        """Whether it is enumerated, or holds missing values that no density reads."""
         return self.kind == "deterministic" and self.family is not None
 
     @property
@@ -134,6 +138,11 @@ class Structure:
     def statistics(self) -> tuple[str, ...]:
         """The names of the ``param`` sites that hold the statistics of batch norms."""
         return tuple(site.name for site in self.sites if site.is_statistic)
+
+    @property
+    def enumerated(self) -> tuple[str, ...]:
+        """The names of the discrete sites that are summed out."""
+        return tuple(site.name for site in self.sites if site.is_enumerated)
 
     @property
     def num_residuals(self) -> int:
@@ -207,6 +216,8 @@ def inspect_call(
             missing = site["name"] in optional and site["value"] is None
             if site["type"] == "sample" and (missing or site["name"] in outputs):
                 return fresh_draw(site)
+            if call.enumerates and is_marked(site):
+                return None
             if site["type"] in ("sample", "param") and site["value"] is None:
                 chosen.add(site["name"])
                 if site["type"] == "sample":
@@ -410,7 +421,7 @@ def discrete_error(name: str, remedy: str) -> ModelError:
     """The refusal of a discrete latent site."""
     return ModelError(
         f"Site {name!r} is discrete and has no observed value. If it is data, pass its values; if "
-        f"it is latent, {remedy}sum it out, for example with `dist.MixtureSameFamily`."
+        f"it is latent, {remedy}sum it out, by giving it `infer={{'enumerate': 'parallel'}}`."
     )
 
 
@@ -433,6 +444,7 @@ def _describe(msg: Message, call: Call, chosen: set[str], outputs: tuple[str, ..
 
     fn, base = msg["fn"], unwrap(msg["fn"])
     kind: Kind = "latent" if name in chosen else "fixed"
+    kind = "deterministic" if "num_classes" in msg else kind
     if msg["is_observed"] or name in outputs:
         kind = "factor" if is_factor(msg) else "observed"
     source = next((key for key, array in call.data.items() if array is value), None)
@@ -456,6 +468,8 @@ def _describe(msg: Message, call: Call, chosen: set[str], outputs: tuple[str, ..
         source=source,
         process=KINDS.get(msg["infer"].get("process")),
         is_network=msg["infer"].get("is_network"),
+        is_enumerated="num_classes" in msg,
+        is_scanned=is_scanned(msg),
     )
 
 

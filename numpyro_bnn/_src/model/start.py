@@ -10,8 +10,9 @@ import numpy as np
 import numpyro.distributions as dist
 
 from numpyro_bnn._src.model.families import is_real, unwrap
-from numpyro_bnn._src.model.tracing import Message, bijector
+from numpyro_bnn._src.model.tracing import bijector
 from numpyro_bnn._src.runtime.noise import subkey
+from numpyro_bnn._src.types import Message
 
 
 def network_scale(shape: tuple[int, ...]) -> float:

@@ -21,13 +21,9 @@ from numpyro_bnn._src.model.checks.precision import warn_of_rounding
 from numpyro_bnn._src.model.checks.probe import settle_start
 from numpyro_bnn._src.model.checks.randomness import warn_of_fixed_draws
 from numpyro_bnn._src.model.checks.training import admitted, with_training
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.minibatches import minibatched, try_minibatched
-from numpyro_bnn._src.model.sites import (
-    ModelError,
-    discrete_error,
-    inspect_arguments,
-    inspect_call,
-)
+from numpyro_bnn._src.model.sites import discrete_error, inspect_arguments, inspect_call
 from numpyro_bnn._src.model.tempering import (
     check_tempering,
     likelihood_sites,
@@ -85,8 +81,9 @@ class Target(BaseTarget):
             batch_size: Rows in a minibatch. By default, what the model's own plates ask for.
             full_batch: Makes every batch all of the data, whatever the model asks for.
             admits: The latent sites that are not refused: "discrete" for Bernoulli and Categorical
-                ones, and "local" for those with a value for each row of a minibatch. With
-                "noise" the model may have dropout and the like, and with "batch_norm" that too.
+                ones, which are then not enumerated, and "local" for those with a value for each row
+                of a minibatch. With "noise" the model may have dropout and the like, and with
+                "batch_norm" that too.
 
         Returns:
             The target, whose data has been checked and whose density is finite at its start.
@@ -104,7 +101,7 @@ class Target(BaseTarget):
         devices.refuse_context_mesh()
         # NumPyro starts parallel chains inside `pmap`; the checks need real numbers even there.
         with eagerly():
-            arguments = Arguments(model, args, model_kwargs)
+            arguments = Arguments(model, args, model_kwargs, enumerates="discrete" not in admits)
             inspection = inspect_arguments(arguments)
             structure, doubtful = inspection.structure, check_data(inspection)
             for site in structure.sites:

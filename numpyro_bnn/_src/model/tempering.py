@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from numpyro_bnn._src.model.sites import ModelError, Structure
+from numpyro_bnn._src.model.errors import ModelError
+from numpyro_bnn._src.model.sites import Structure
 from numpyro_bnn._src.model.weighting.factors import warn_of_factors
 from numpyro_bnn._src.options import check_choice, check_positive
 from numpyro_bnn._src.types import Temper

@@ -1,6 +1,8 @@
 """Running a model once, with chosen values for its sites and chosen rows for its plates."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +13,8 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
 from numpyro_bnn._src.model.call import Call
+from numpyro_bnn._src.model.enumeration.factors import count_classes, is_marked, separate_hints
+from numpyro_bnn._src.model.enumeration.mixtures import summed_out
 from numpyro_bnn._src.model.families import unwrap
 from numpyro_bnn._src.model.processes.messages import Processes
 from numpyro_bnn._src.model.state.closures import forget_stale_copies
@@ -18,10 +22,7 @@ from numpyro_bnn._src.model.state.mode import Mode, entered
 from numpyro_bnn._src.model.state.settings import exclusively
 from numpyro_bnn._src.model.weighting.jacobians import fold_jacobians, with_jacobians
 from numpyro_bnn._src.options import fixed_key
-from numpyro_bnn._src.types import Model, Position
-
-Message = dict[str, Any]
-Trace = dict[str, Message]
+from numpyro_bnn._src.types import Message, Model, Position, Trace
 
 
 class _EveryPlate:
@@ -80,30 +81,53 @@ def run(
     sizes: Mapping[str, int] | None = None,
     processes: Processes | None = None,
     mode: Mode | None = None,
+    choose_given: Callable[[Message], Any] | None = None,
 ) -> Trace:
     """Traces a call, with ``choose(site)`` as each site's value unless that is None.
 
-    If it is conditioned on training data, the model first runs on that to give its GPs their state.
+    If it is conditioned on training data, the model first runs on that to give its GPs their state,
+    with any ``choose_given`` in the place of ``choose``. If it enumerates, each marked site that is
+    not chosen is drawn from its prior, and `summed_out` of the other sites' distributions.
     """
     rng_key = fixed_key() if rng_key is None else rng_key
     processes = processes or Processes()
     if (given := getattr(call, "given", None)) is not None:
-        training = Processes()
-        run(given, lambda s: choose(s) if s["value"] is None else None, rng_key, processes=training)
+        training, own = Processes(), choose_given or choose
+        run(given, lambda s: own(s) if s["value"] is None else None, rng_key, processes=training)
         processes.given = training.records
-    with (
-        exclusively(),
-        handlers.block(),  # From any handlers that the caller runs under.
-        processes,
-        handlers.trace() as trace,
-        handlers.substitute(substitute_fn=with_jacobians(choose)),
-        handlers.seed(rng_seed=rng_key),
-        select_rows(indices=indices, sizes=sizes),
-        entered(mode or Mode(), getattr(call, "frozen", {})),
-    ):
-        forget_stale_copies(call)
-        call()
-    return fold_jacobians(trace)
+    unused, chosen = copy.copy(processes), set[str]()
+    unused.records = []
+
+    def noting(site: Message) -> Any:
+        separate_hints(site)
+        if (value := choose(site)) is not None:
+            chosen.add(site["name"])
+        elif getattr(call, "enumerates", False) and is_marked(site):
+            site["num_classes"] = count_classes(site)
+        return value
+
+    @contextlib.contextmanager
+    def choosing() -> Iterator[Trace]:
+        with handlers.trace() as trace, handlers.substitute(substitute_fn=with_jacobians(noting)):
+            yield trace
+
+    def under(context: Callable[[], Any], processes: Processes = unused) -> Trace:
+        with (
+            exclusively(),
+            handlers.block(),  # From any handlers that the caller runs under.
+            processes,
+            context() as trace,
+            handlers.seed(rng_seed=rng_key),
+            select_rows(indices=indices, sizes=sizes),
+            entered(mode or Mode(), getattr(call, "frozen", {})),
+        ):
+            forget_stale_copies(call)
+            call()
+        return trace
+
+    trace = fold_jacobians(under(choosing, processes))
+    classes = {name: x["num_classes"] for name, x in trace.items() if x.get("num_classes", 1) > 1}
+    return summed_out(trace, classes, chosen, under) if classes else trace
 
 
 def is_factor(site: Message) -> bool:

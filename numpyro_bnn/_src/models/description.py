@@ -17,7 +17,7 @@ from numpyro_bnn._src.models.classification import Classification
 from numpyro_bnn._src.models.garch import GARCH
 from numpyro_bnn._src.models.gp_classification import GPClassification
 from numpyro_bnn._src.models.labels import Labels
-from numpyro_bnn._src.models.process import KernelName, Process
+from numpyro_bnn._src.models.process import DRIFT, KernelName, Process
 from numpyro_bnn._src.models.scalers import InputScaler, TargetScaler
 from numpyro_bnn._src.models.table import Table
 from numpyro_bnn._src.models.volatility import Volatility, Warp
@@ -127,7 +127,9 @@ def differences(node: Node, model: object) -> list[str]:
     first, second = node.get("f") or {}, other.get("f") or {}
     pairs = {"kernel": "kernel", "layers": "hidden"}
     found += [option for name, option in pairs.items() if first.get(name) != second.get(name)]
-    shapes = [jax.tree.map(np.shape, [x.get("start"), x.get("inducing")]) for x in (first, second)]
+    # Whether a series has a drift is no option, and an older file's has none.
+    arrays = [({**x.get("start", {}), DRIFT: None}, x.get("inducing")) for x in (first, second)]
+    shapes = [jax.tree.map(np.shape, x) for x in arrays]
     return found or ["ard, num_components or num_inducing"] * (shapes[0] != shapes[1])
 
 

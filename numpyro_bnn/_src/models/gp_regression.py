@@ -115,6 +115,7 @@ def gp_regression(
         y: The training targets, one number for each row.
         kernel: ``"matern52"`` (the default), ``"matern32"``, ``"matern12"``, ``"rbf"``, or
             ``"spectral_mixture"`` for patterns that repeat, which starts from the data's spectrum.
+            In an exact GP of one column, a line and a random walk are added to it for the trend.
         noise: ``"constant"``, the default, for one noise level. If the noise varies with the
             inputs, pass ``"additive"`` for N(f, g²), or ``"multiplicative"`` for N(baseline + f g,
             g²), in which the signal grows with the noise. Here g is the softplus of a second GP,
@@ -171,6 +172,7 @@ def gp_regression(
         _check_variance_fits(float(y_scaler.std))
     scales = rough_scales(x, y, inducing)
     options: dict[str, Any] = {"kernel": kernel, "num_components": num_components, "layers": layers}
+    options["is_series"] = x.shape[1] == 1 and inducing is None and not layers
     h = None
     if noise != "constant":
         few = None if inducing is None else inducing_points(x, min(len(inducing), _NOISE_INDUCING))

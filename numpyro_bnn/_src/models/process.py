@@ -35,6 +35,9 @@ _RADIAL = {
 _ARD_COLUMNS = 50
 # The prior standard deviation of a log lengthscale or a log weight. Two of them are a factor of 20.
 _SPREAD = 1.5
+#: The amplitude of a series' random walk: a Matérn 1/2 kernel that is longer than the data.
+DRIFT = "drift"
+_FIRST_DRIFT, _DRIFT_LENGTH = 0.2, 6.0
 
 
 @pytree("start", "inducing")
@@ -71,12 +74,21 @@ class Process:
         ard: bool | None,
         num_components: int = 1,
         layers: tuple[int, ...] = (),
+        is_series: bool = False,
     ) -> "Process":
-        """Checks a user's options, and returns the GP for standardised data."""
+        """Checks a user's options, and returns the GP for standardised data.
+
+        The spectral mixture of a series is added to a line and a random walk. Alone it would carry
+        a trend by one slow wave, which bends back to the mean and is too sure of its course.
+        """
         check_choice("kernel", kernel, get_args(KernelName))
         check_choice("ard", ard, (None, False, True))
         check_count("num_components", num_components)
-        if kernel == "spectral_mixture":
+        if kernel == "spectral_mixture" and is_series:
+            detrended = y - np.polyval(np.polyfit(x[:, 0], y, 1), x[:, 0]) if np.ptp(x) else y
+            start = _spectral_start(x, detrended, num_components, layers)
+            start[DRIFT] = np.asarray(_FIRST_DRIFT)
+        elif kernel == "spectral_mixture":
             start = _spectral_start(x, y, num_components, layers)
         else:
             width = layers[-1] if layers else x.shape[1]
@@ -155,11 +167,16 @@ class Process:
         # In units of each component's width, so that a step of a search cannot jump off a peak.
         shifts = self.site(f"{self.name}.shifts", dist.Normal(), np.zeros(jnp.shape(lengths)))
         frequencies = self.start["frequencies"] + shifts / (2 * lengths)
-        return kernels.SpectralMixture(
+        mixture = kernels.SpectralMixture(
             weights if amplitude else weights / weights.sum(),
             numpyro.deterministic(f"{self.name}.frequencies", frequencies),
             around("lengthscales", lengths),
         )
+        if DRIFT not in self.start:
+            return mixture
+        drift = self.site(f"{self.name}.{DRIFT}", dist.LogNormal(-1.0, _SPREAD), self.start[DRIFT])
+        line = kernels.Constant(1.0) + kernels.Linear(1.0)
+        return mixture + line + kernels.Matern12(_DRIFT_LENGTH, drift**2)
 
     def features(self, x: jax.Array) -> tuple[jax.Array, Any]:
         """What the kernel reads of the inputs, and of any inducing inputs."""

@@ -89,12 +89,16 @@ class BasePosterior:
     @property
     def default_num_samples(self) -> int:
         """How many draws `predict` averages by default."""
+        return self._count_draws(is_random=False)
+
+    def _count_draws(self, is_random: bool) -> int:
+        """`default_num_samples`, for a prediction that may be random even at one position."""
         limit = 1000 if self.target.layout.size <= 20_000 else 100
         held, structure = self.distribution, self.target.structure
         if any(site.shape[0] > 500 for site in structure.processes("ties_rows")):
             limit = 100
         # A GP's values at new inputs are random even at one position.
-        is_random = structure.processes("is_conditional")
+        is_random |= bool(structure.processes("is_conditional"))
         return min(limit, held.num_samples) if isinstance(held, Draws) and not is_random else limit
 
     def _after_x64_switch(self) -> Self:

@@ -18,7 +18,7 @@ from numpyro_bnn._src.posterior.base import BasePosterior
 from numpyro_bnn._src.posterior.evaluation.chunks import Positions
 from numpyro_bnn._src.posterior.evaluation.forward import Forward
 from numpyro_bnn._src.posterior.evaluation.mapping import Mapped
-from numpyro_bnn._src.posterior.inputs import Inputs, row_arguments
+from numpyro_bnn._src.posterior.inputs.binding import Inputs, row_arguments
 from numpyro_bnn._src.posterior.members import MemberDraws, as_member
 from numpyro_bnn._src.posterior.prediction import ProbitPrediction
 from numpyro_bnn._src.runtime.compiled import compiled

@@ -56,7 +56,8 @@ def _observations(forward: Forward, vector: jax.Array, names: tuple[str, ...]) -
 class Pointwise:
     """The likelihood sites of a forward map, at some positions.
 
-    A factor that has a term for each row of another of them is added to that one's points.
+    A factor that has a term for each row of another of them is added to that one's points. The
+    sites' distributions are those of the forward map ``given``, if there is one.
 
     Attributes:
         values: Each site's observed value.
@@ -64,8 +65,15 @@ class Pointwise:
         kept: For each entry of `log_likelihood`, the points that have any such element.
     """
 
-    def __init__(self, target: Target, forward: Forward, vectors: Any, rng_key: jax.Array) -> None:
-        self._target, self._forward, self._draws = target, forward, (vectors, rng_key)
+    def __init__(
+        self,
+        target: Target,
+        forward: Forward,
+        vectors: Any,
+        rng_key: jax.Array,
+        given: Forward | None = None,
+    ) -> None:
+        self._target, self._forward, self._draws = target, given or forward, (vectors, rng_key)
         names, first = target.likelihood, np.asarray(chunks.part_of(vectors, slice(0, 1)))[0]
         found = jax.device_get(_observations(forward, first, names))
         self.values, self.masks = ({name: found[name][i] for name in names} for i in (0, 1))

@@ -23,11 +23,12 @@ from numpyro_bnn._src.model.target import Target, retraced
 from numpyro_bnn._src.options import as_key, check_count
 from numpyro_bnn._src.posterior import from_numpyro
 from numpyro_bnn._src.posterior.base import BasePosterior
-from numpyro_bnn._src.posterior.cautions import warn_of_inputs, without_noise
 from numpyro_bnn._src.posterior.evaluation import streaming
 from numpyro_bnn._src.posterior.evaluation.forward import Forward
 from numpyro_bnn._src.posterior.evaluation.mapping import FEWER_ROWS
-from numpyro_bnn._src.posterior.inputs import bind_inputs, local_latents
+from numpyro_bnn._src.posterior.forecasts import forecast
+from numpyro_bnn._src.posterior.inputs.binding import bind_inputs, local_latents
+from numpyro_bnn._src.posterior.inputs.cautions import warn_of_inputs, without_noise
 from numpyro_bnn._src.posterior.logits import probit_prediction
 from numpyro_bnn._src.posterior.masks import SiteMask
 from numpyro_bnn._src.posterior.members import (
@@ -145,6 +146,8 @@ class Posterior(BasePosterior):
         linearize: bool | None = None,
         probit: bool = False,
         joint: bool | None = None,
+        extend: str | Iterable[str] = (),
+        resample: str | Iterable[str] = (),
     ) -> Prediction:
         """The Bayesian model average on new inputs.
 
@@ -159,7 +162,8 @@ class Posterior(BasePosterior):
                 With no arguments the training data is used.
             num_samples: The number of posterior draws; by default `default_num_samples`.
                 An ensemble rounds it up to give each member as many.
-            site: The observed or deterministic site to predict, if there is not just one.
+            site: The observed or deterministic site to predict, if there is not just one. An
+                enumerated site gives the probabilities of its classes, given any labels passed.
             model_kwargs: The model's keyword arguments.
             linearize: Whether to linearise the model around the mean. By default only a Laplace
                 posterior does, since its Gaussian is the posterior of that linear model.
@@ -169,6 +173,10 @@ class Posterior(BasePosterior):
                 probit approximation and not by draws.
             joint: Whether a GP draws whole functions, at a cost that is cubic in the rows. By
                 default it does only if an entry of the site reads several of its rows.
+            extend: The plates or latent sites that have grown at their end, by default none. Their
+                fitted entries keep their draws, and the rest come from the prior, given each draw.
+            resample: The latent sites, or plates of them, that are drawn wholly afresh from the
+                prior, given each draw of the others. By default there are none.
 
         Returns:
             The predictive distribution of the site, with its mean, intervals and class
@@ -191,9 +199,15 @@ class Posterior(BasePosterior):
             raise ValueError("`probit` needs the linearised model: leave `linearize` unset.")
         self = refreshed(self)
         target = self.target
-        inputs = bind_inputs(target, args, model_kwargs, site)
+        inputs = bind_inputs(target, args, model_kwargs, site, extend, resample)
         warn_of_inputs(target, inputs, args, model_kwargs)
         inputs = without_noise(target, inputs)
+        if inputs.forward.draws_sites or any(
+            target.structure.by_name[name].is_scanned for name in target.structure.enumerated
+        ):
+            if probit:
+                raise ValueError("`probit` misses the variance of new draws. Leave it unset.")
+            num_samples = self._count_draws(True) if num_samples is None else num_samples
         chosen, (members, each) = inputs.site, split_count(self, num_samples)
 
         def checked(is_joint: bool | None) -> Forward:
@@ -223,6 +237,50 @@ class Posterior(BasePosterior):
         prediction._mask = SiteMask.of(inputs.forward, chosen, target.structure)
         prediction._expected = self._expected_labels(chosen.name, args, model_kwargs)
         return prediction
+
+    def forecast(
+        self,
+        rng_key: jax.Array,
+        *args: Any,
+        model_kwargs: Mapping[str, Any] | None = None,
+        num_samples: int | None = None,
+        site: str | None = None,
+    ) -> Prediction:
+        """Predicts the steps of a series that lie past its observed values.
+
+        Call the model so that it runs over the history and then the future. The values that it is
+        given are kept as history, and if it is given none, those of the fit are. Each latent site
+        that has grown is extended, as by ``extend`` of `predict`.
+
+        Args:
+            rng_key: Chooses the posterior draws and the paths.
+            *args: The model's arguments, for the history and the future together.
+            model_kwargs: The model's keyword arguments.
+            num_samples: The number of paths that the prediction averages; by default 1,000, or 100
+                for a large model.
+            site: The site to forecast, if not the one observed site that has grown. It may be a
+                latent state, or a site that the model has only on these arguments.
+
+        Returns:
+            The predictive distribution of each new step. Its ``sample`` draws whole paths.
+
+        Examples:
+            >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+            >>> from numpyro.contrib.control_flow import scan
+            >>> import numpyro_bnn as bnn
+            >>> def model(y, future=0):
+            ...     rate = numpyro.sample("rate", dist.Normal(0, 1))
+            ...     def step(last, _):
+            ...         return numpyro.sample("y", dist.Normal(rate * last, 0.01)), None
+            ...     with numpyro.handlers.condition(data={"y": y[1:]}):
+            ...         scan(step, y[0], None, length=len(y) - 1 + future)
+            >>> key, y = jax.random.key(0), np.array([32.0, 16.0, 8.0])
+            >>> posterior = bnn.fit(model, key, y, method=bnn.methods.laplace(), progress_bar=False)
+            >>> posterior.forecast(key, y, model_kwargs={"future": 3}).mean.round(1).tolist()
+            [4.0, 2.0, 1.0]
+        """
+        check_count("num_samples", num_samples, optional=True)
+        return forecast(refreshed(self), rng_key, args, model_kwargs, site, num_samples)
 
     @classmethod
     def from_mcmc(

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.processes.health import fatal_error
-from numpyro_bnn._src.model.sites import ModelError
 from numpyro_bnn._src.posterior.evaluation.forward import Forward, mixes_rows
-from numpyro_bnn._src.posterior.inputs import Inputs
+from numpyro_bnn._src.posterior.inputs.binding import Inputs
 from numpyro_bnn._src.posterior.members import MemberDraws
 
 

@@ -17,7 +17,7 @@ from numpyro_bnn._src.distributions import (
     Mixture,
 )
 from numpyro_bnn._src.layout import Layout
-from numpyro_bnn._src.model.sites import ModelError
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.runtime import sources
 from numpyro_bnn._src.runtime.compiled import compiled

@@ -14,7 +14,8 @@ from numpyro_bnn._src.layout import Layout
 from numpyro_bnn._src.model.base import EarlierPosterior, Start
 from numpyro_bnn._src.model.call import Arguments
 from numpyro_bnn._src.model.checks.training import with_training
-from numpyro_bnn._src.model.sites import Inspection, ModelError, inspect_arguments
+from numpyro_bnn._src.model.errors import ModelError
+from numpyro_bnn._src.model.sites import Inspection, inspect_arguments
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.model.tempering import check_tempering
 from numpyro_bnn._src.posterior import Posterior
@@ -126,6 +127,7 @@ def _decode(
     count = layout.size + sum(typed(x["value"], np.ndarray).size for x in node["params"])
     fitted_model = decode_model(document["model"], given_model, count)
     given, columns = decode_arguments(document["arguments"], fitted_model, given_arguments)
+    given.enumerates = not sites.has_discrete_latents(document["sites"])
     inspection = _inspect(given)
     # Older files hold missing targets as latent values.
     inspection = replace(inspection, structure=inspection.structure.with_latents(layout.names))

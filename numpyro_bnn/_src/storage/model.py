@@ -5,7 +5,7 @@ import sys
 from numpyro_bnn._src.model import handlers
 from numpyro_bnn._src.model.call import Call
 from numpyro_bnn._src.model.derived.rescaled import factors, original, rescaled
-from numpyro_bnn._src.model.sites import ModelError
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.state.mode import name_and_digest
 from numpyro_bnn._src.models import description
 from numpyro_bnn._src.storage import values

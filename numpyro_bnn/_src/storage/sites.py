@@ -8,8 +8,9 @@ import numpy as np
 
 from numpyro_bnn._src.layout import Layout
 from numpyro_bnn._src.model.base import Start
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.rows import ARGUMENTS, Batching, Group
-from numpyro_bnn._src.model.sites import ModelError, Structure
+from numpyro_bnn._src.model.sites import Structure
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.storage import values
 from numpyro_bnn._src.storage.arguments import places
@@ -43,6 +44,11 @@ def layout_of(records: Node) -> Layout:
     latent = [record for record in records if record["kind"] == "latent"]
     shapes = tuple(values.shape(record["unconstrained_shape"]) for record in latent)
     return Layout(tuple(record["name"] for record in latent), shapes)
+
+
+def has_discrete_latents(records: Node) -> bool:
+    """Whether the fit took discrete sites as latent values, and so summed none out."""
+    return any(x["kind"] == "latent" and x["support"] == "discrete" for x in records)
 
 
 def require_same_sites(records: Node, structure: Structure) -> None:

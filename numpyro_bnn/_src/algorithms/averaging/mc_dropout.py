@@ -12,7 +12,7 @@ from numpyro_bnn._src.algorithms.vi.families import Dropout
 from numpyro_bnn._src.curvature import descent, kronecker
 from numpyro_bnn._src.curvature.mode import Search, default_num_steps
 from numpyro_bnn._src.model.dependence import prior_scale_sites
-from numpyro_bnn._src.model.sites import ModelError
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.options import check_fraction
 from numpyro_bnn._src.posterior import Posterior

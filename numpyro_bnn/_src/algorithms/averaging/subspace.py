@@ -9,8 +9,8 @@ import numpy as np
 from numpyro_bnn._src.algorithms.averaging.mode_connectivity import Curve, fit_bend, point_at
 from numpyro_bnn._src.algorithms.averaging.swag import check_sgd, run_sgd
 from numpyro_bnn._src.algorithms.laplace.map import refine_mode
-from numpyro_bnn._src.algorithms.mcmc.hmc import NUTS_COST, nuts
 from numpyro_bnn._src.algorithms.mcmc.mclmc import MCLMC_COST, mclmc
+from numpyro_bnn._src.algorithms.mcmc.nuts import NUTS_COST, nuts
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.sghmc import sghmc
 from numpyro_bnn._src.algorithms.method import Algorithm, Method, check_method
 from numpyro_bnn._src.algorithms.starts import Start, check_start, descend
@@ -22,8 +22,8 @@ from numpyro_bnn._src.distributions import Draws
 from numpyro_bnn._src.model.dependence import fixed_starts
 from numpyro_bnn._src.model.derived import holdout
 from numpyro_bnn._src.model.derived.subspace import restrict
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.minibatches import for_mesh, try_minibatched
-from numpyro_bnn._src.model.sites import ModelError
 from numpyro_bnn._src.model.target import Target, gradient_cost, require_latents
 from numpyro_bnn._src.options import check_choice, check_count, check_positive
 from numpyro_bnn._src.posterior import Posterior

@@ -26,8 +26,8 @@ from numpyro_bnn._src.curvature.mode import Search, default_num_steps
 from numpyro_bnn._src.distributions import Diagonal, Gaussian, LowRank
 from numpyro_bnn._src.model.checks.training import STOCHASTIC
 from numpyro_bnn._src.model.dependence import is_network, prior_scale_sites
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.minibatches import minibatched
-from numpyro_bnn._src.model.sites import ModelError
 from numpyro_bnn._src.model.target import Target, require_latents
 from numpyro_bnn._src.options import Rate, check_choice, check_count, check_rate
 from numpyro_bnn._src.posterior import Posterior

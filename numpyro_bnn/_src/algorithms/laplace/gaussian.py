@@ -12,7 +12,7 @@ from numpyro_bnn._src.curvature.precision import Precision
 from numpyro_bnn._src.curvature.structured import BlockPrecision, PrecisionBuilder
 from numpyro_bnn._src.distributions import Blocks, Kronecker
 from numpyro_bnn._src.distributions.structures import Structure
-from numpyro_bnn._src.model.sites import ModelError
+from numpyro_bnn._src.model.errors import ModelError
 
 # Each Newton step needs a new precision, so a model of more values takes at most one.
 _FEW_VALUES, _MAX_NEWTON_STEPS = 256, 20

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from numpyro_bnn._src.curvature import kronecker
 from numpyro_bnn._src.curvature.mode import FEW_HYPERPARAMETERS
 from numpyro_bnn._src.model.dependence import dependents, prior_scale_sites
-from numpyro_bnn._src.model.sites import ModelError
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.target import Target
 
 

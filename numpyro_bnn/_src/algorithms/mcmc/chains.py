@@ -33,12 +33,17 @@ Fields = Callable[[Target, np.ndarray, Mapping[str, np.ndarray]], dict[str, Any]
 
 
 class Schedule(NamedTuple):
-    """How many chains run, for how many transitions, and how many steps make a transition."""
+    """How many chains run, for how many transitions, and how many steps make a transition.
+
+    Attributes:
+        num_tuned: What the sampler is told of the length of warm-up, if that is not ``num_warmup``.
+    """
 
     num_chains: int
     num_warmup: int
     num_draws: int
     steps_per_sample: int = 1
+    num_tuned: int | None = None
 
 
 @dataclass(frozen=True)
@@ -141,15 +146,17 @@ def run_chains(
     rng_key: jax.Array,
     runner: Runner,
     posterior_fields: Fields = chain_fields,
+    fits_params: bool = True,
 ) -> Posterior:
     """Runs the chains of a schedule, and gathers their draws in a posterior."""
-    (num_chains, num_warmup, num_draws, steps_each), size = map(int, schedule), target.layout.size
+    num_chains, num_warmup, num_draws, steps_each = map(int, schedule[:4])
+    num_tuned, size = schedule.num_tuned or num_warmup, target.layout.size
     if runner.folder is None:
         what = f"{num_chains} x {num_draws:,} draws of {size:,} values"
         remedy = "Keep fewer draws or chains, or keep them on disk with `checkpoint`."
         check_memory(8.0 * num_chains * num_draws * size, what, remedy)
     params_key, init_key, chain_key = jax.random.split(rng_key, 3)
-    target = fit_params(target, params_key, runner)
+    target = fit_params(target, params_key, runner) if fits_params else target
     starts = [target.init(key) for key in jax.random.split(init_key, num_chains)]
     keys, count = jax.random.split(chain_key, num_chains), num_warmup + num_draws
     groups = np.array_split(range(num_chains), min(runner.width("chains"), num_chains))
@@ -159,10 +166,10 @@ def run_chains(
         chosen = groups[number]
         if is_vectorized:
             stacked = jax.tree.map(lambda *xs: np.stack(xs), *(starts[i] for i in chosen))
-            states = [init_chains(sampler, target, keys[chosen], stacked, num_warmup)]
+            states = [init_chains(sampler, target, keys[chosen], stacked, num_tuned)]
         else:
-            states = [init_chains(sampler, target, keys[i], starts[i], num_warmup) for i in chosen]
-        context, each = (sampler, target, num_warmup), steps_each * len(chosen) // len(states)
+            states = [init_chains(sampler, target, keys[i], starts[i], num_tuned) for i in chosen]
+        context, each = (sampler, target, num_tuned), steps_each * len(chosen) // len(states)
         options: dict[str, Any] = {"skip": num_warmup, "steps_each": each}
         if len(groups) == 1:
             options["so_far"] = lambda found: Snapshot(posterior_of([trace_of(found)]))

@@ -11,7 +11,9 @@ from scipy.special import ndtri
 from scipy.stats import rankdata
 
 from numpyro_bnn._src.model.dependence import is_network
+from numpyro_bnn._src.model.families.cdfs import MIXTURES
 from numpyro_bnn._src.model.processes.bases import kernel_sites
+from numpyro_bnn._src.options import fixed_key
 from numpyro_bnn._src.posterior import Draws, Posterior
 from numpyro_bnn._src.posterior.evaluation import chunks, mixture, passes
 from numpyro_bnn._src.posterior.findings import Findings
@@ -42,9 +44,49 @@ def mixing_faults(posterior: Posterior, draws: Draws) -> list[str]:
         subject, limit, values = "a latent value", _LARGE_R_HAT, draws.values[..., ::stride]
     if values is None:
         return []
+    if not (r_hat := _worst_r_hat(values)) > limit:
+        return []
+    clause, energy = f"R-hat of {subject} is {r_hat:.2f}", posterior.history
+    if _has_classes(posterior) and energy is not None and _worst_r_hat(energy) <= _LARGE_R_HAT:
+        clause += ", perhaps only since the chains number the classes differently"
+    return [clause]
+
+
+def _worst_r_hat(values: np.ndarray) -> float:
     with np.errstate(all="ignore"):
-        r_hat = np.nan_to_num(split_gelman_rubin(np.asarray(values, float))).max()
-    return [f"R-hat of {subject} is {r_hat:.2f}"] if r_hat > limit else []
+        return np.nan_to_num(split_gelman_rubin(np.asarray(values, float))).max()
+
+
+def _has_classes(posterior: Posterior) -> bool:
+    return any(x.is_enumerated or x.family in MIXTURES for x in posterior.target.structure.sites)
+
+
+def _check_labels(posterior: Posterior, draws: Draws, findings: Findings) -> None:
+    """For chains that agree on what they predict: whether they also agree on which class is which.
+
+    A network's weights say nothing of that, so there the classes' probabilities are compared.
+    """
+    target, subject = posterior.target, "latent values"
+    values = draws.values[..., _evenly_spaced(np.arange(draws.size))]
+    if is_network(target):
+        if not (names := target.structure.enumerated):
+            return
+        kept = draws.values[:, :: -(-draws.values.shape[1] // _MIN_THINNED)]
+        found = on_some_rows(target, _MAX_COLUMNS).distributions(
+            np.vstack(kept), fixed_key(), names
+        )
+        values = np.hstack([np.reshape(x.logits, (len(x.logits), -1)) for x in found.values()])
+        values = values[:, _evenly_spaced(np.arange(values.shape[1]))]
+        values, subject = values.reshape(*kept.shape[:2], -1), "class probabilities"
+    if (r_hat := _r_hat_and_ess(values)[0]) > _LARGE_R_HAT:
+        findings.flag(
+            "label_switching",
+            f"The chains agree on their predictions, but R-hat of the {subject} is {r_hat:.2f}: "
+            "they number the classes differently. Predictions hold, but the summaries and "
+            "probabilities of single classes do not.",
+            "Order one parameter of the classes, as `dist.TransformedDistribution(prior, "
+            "dist.transforms.OrderedTransform())` does. A longer run will not help.",
+        )
 
 
 def check_mixing(posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
@@ -92,7 +134,9 @@ def check_mixing(posterior: Posterior, rng_key: jax.Array, findings: Findings) -
             "Run for longer or with more chains. Larger minibatches allow longer steps.",
         )
     is_small = predictions.size and size <= _FEW_VALUES
-    if is_small and (worst := _r_hat_and_ess(draws.values, 0)[0]) > _LARGE_R_HAT:
+    if predictions.size and r_hat <= _MAX_R_HAT and _has_classes(posterior):
+        _check_labels(posterior, draws, findings)
+    elif is_small and (worst := _r_hat_and_ess(draws.values, 0)[0]) > _LARGE_R_HAT:
         findings.notes.append(
             f"R-hat of the latent values themselves reaches {worst:.2f}. That is harmless for a "
             "network's weights, but do not read their summaries."

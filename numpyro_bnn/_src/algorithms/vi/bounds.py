@@ -17,8 +17,8 @@ import numpyro.distributions as dist
 from numpyro_bnn._src.jaxpr.interpret import flat_program
 from numpyro_bnn._src.jaxpr.queries import reached
 from numpyro_bnn._src.model.encoding import EncodedModel
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.families import BERNOULLI, CATEGORICAL, logits_of, mask_of, unwrap
-from numpyro_bnn._src.model.sites import ModelError
 from numpyro_bnn._src.model.target import Target, position_shapes
 from numpyro_bnn._src.runtime.compiled import compiled
 from numpyro_bnn._src.types import Batch, Position

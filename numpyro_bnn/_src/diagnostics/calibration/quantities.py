@@ -16,7 +16,7 @@ from numpyro_bnn._src.model.weighting.missing import kept_entries
 from numpyro_bnn._src.posterior import Draws, Posterior
 from numpyro_bnn._src.posterior.evaluation import mixture
 from numpyro_bnn._src.posterior.evaluation.forward import Forward, on_training_data
-from numpyro_bnn._src.posterior.inputs import Inputs
+from numpyro_bnn._src.posterior.inputs.binding import Inputs
 from numpyro_bnn._src.posterior.members import shares
 from numpyro_bnn._src.runtime.compiled import compiled
 

@@ -22,12 +22,12 @@ from numpyro_bnn._src.diagnostics.prior.draws import bind_prior
 from numpyro_bnn._src.fit.fit import prepare
 from numpyro_bnn._src.model.checks.probe import settle_start
 from numpyro_bnn._src.model.dependence import is_network
-from numpyro_bnn._src.model.sites import ModelError
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.target import Target, require_latents
 from numpyro_bnn._src.model.tempering import as_names
 from numpyro_bnn._src.options import as_key, check_count
 from numpyro_bnn._src.posterior.findings import Findings
-from numpyro_bnn._src.posterior.inputs import bind_inputs
+from numpyro_bnn._src.posterior.inputs.binding import bind_inputs
 from numpyro_bnn._src.posterior.report import Report
 from numpyro_bnn._src.runtime.runner import Runner
 from numpyro_bnn._src.runtime.sources import is_rows

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn._src.model.call import Call
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.processes.messages import Processes
-from numpyro_bnn._src.model.sites import ModelError, Site
+from numpyro_bnn._src.model.sites import Site
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.model.tracing import bijector, constraining, run
 from numpyro_bnn._src.model.weighting.missing import kept_entries

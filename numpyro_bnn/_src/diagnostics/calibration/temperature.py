@@ -24,11 +24,11 @@ from numpyro_bnn._src.fit.fit import prepare
 from numpyro_bnn._src.fit.temperatures import at_temperature
 from numpyro_bnn._src.fit.tuning import with_prior_scale, with_scales
 from numpyro_bnn._src.model.derived import holdout
-from numpyro_bnn._src.model.sites import ModelError
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.options import as_key, check_count, check_fraction, check_positive
 from numpyro_bnn._src.posterior import Posterior
-from numpyro_bnn._src.posterior.inputs import local_latents
+from numpyro_bnn._src.posterior.inputs.binding import local_latents
 from numpyro_bnn._src.posterior.pointwise import log_likelihoods
 from numpyro_bnn._src.runtime.runner import Runner, running
 from numpyro_bnn._src.types import Model, Temper

@@ -16,7 +16,7 @@ from numpyro_bnn._src.options import check_memory
 from numpyro_bnn._src.posterior import Posterior
 from numpyro_bnn._src.posterior.evaluation.forward import Forward
 from numpyro_bnn._src.posterior.findings import Findings
-from numpyro_bnn._src.posterior.inputs import bind_inputs
+from numpyro_bnn._src.posterior.inputs.binding import bind_inputs
 from numpyro_bnn._src.posterior.members import shares
 from numpyro_bnn._src.posterior.posterior import check_posterior, refreshed
 from numpyro_bnn._src.runtime.compiled import compiled

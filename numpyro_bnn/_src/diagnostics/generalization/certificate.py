@@ -12,8 +12,8 @@ from numpyro_bnn._src.algorithms.vi import bounds
 from numpyro_bnn._src.algorithms.vi.pac_bayes import PacBayesRecord
 from numpyro_bnn._src.distributions import Gaussian
 from numpyro_bnn._src.model.derived.rescaled import Rescaled, original
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.minibatches import minibatched
-from numpyro_bnn._src.model.sites import ModelError
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.options import as_key, check_count, check_fraction
 from numpyro_bnn._src.posterior import Posterior

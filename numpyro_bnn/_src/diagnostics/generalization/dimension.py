@@ -12,7 +12,7 @@ from numpyro_bnn._src.curvature.local import Local
 from numpyro_bnn._src.curvature.structured import prior_precision
 from numpyro_bnn._src.distributions import Draws, Gaussian
 from numpyro_bnn._src.model.dependence import prior_scale_sites
-from numpyro_bnn._src.model.sites import ModelError
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.target import require_latents
 from numpyro_bnn._src.options import as_key, check_count, check_positive
 from numpyro_bnn._src.posterior import Posterior

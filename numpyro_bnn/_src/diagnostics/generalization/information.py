@@ -17,14 +17,14 @@ from numpyro_bnn._src.diagnostics.generalization.outputs import (
 from numpyro_bnn._src.distributions import Diagonal, Factorized, Gaussian
 from numpyro_bnn._src.model.checks.data import non_finite_error
 from numpyro_bnn._src.model.dependence import moving_observations
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.families import BERNOULLI, CATEGORICAL, castable, mask_of
-from numpyro_bnn._src.model.sites import ModelError
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.options import as_key, check_count
 from numpyro_bnn._src.posterior import Posterior
 from numpyro_bnn._src.posterior.evaluation import mixture
 from numpyro_bnn._src.posterior.evaluation.forward import on_training_data
-from numpyro_bnn._src.posterior.inputs import bind_inputs, choose_site
+from numpyro_bnn._src.posterior.inputs.binding import bind_inputs, choose_site
 from numpyro_bnn._src.posterior.posterior import check_posterior, refreshed
 from numpyro_bnn._src.runtime.compiled import compiled
 

@@ -10,8 +10,9 @@ import numpyro.distributions as dist
 from numpyro_bnn._src.curvature.fisher import whitened
 from numpyro_bnn._src.distributions import Gaussian
 from numpyro_bnn._src.model.density import Term
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.families import CATEGORICAL, from_outputs, to_outputs
-from numpyro_bnn._src.model.sites import ModelError, Site
+from numpyro_bnn._src.model.sites import Site
 from numpyro_bnn._src.options import check_memory
 from numpyro_bnn._src.posterior import Posterior
 from numpyro_bnn._src.posterior.evaluation.forward import Forward

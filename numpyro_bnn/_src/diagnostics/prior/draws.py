@@ -13,17 +13,18 @@ import numpy as np
 from numpyro_bnn._src.layout import Layout
 from numpyro_bnn._src.model.call import Arguments, Call
 from numpyro_bnn._src.model.checks.data import check_data, check_integers, non_finite_error
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.handlers import unwrap_temper
-from numpyro_bnn._src.model.sites import ModelError, Site, Structure, fresh_draw, inspect_arguments
-from numpyro_bnn._src.model.tracing import Message, bijector, is_factor, run
+from numpyro_bnn._src.model.sites import Site, Structure, fresh_draw, inspect_arguments
+from numpyro_bnn._src.model.tracing import bijector, is_factor, run
 from numpyro_bnn._src.model.weighting.missing import is_flat, kept_entries
 from numpyro_bnn._src.options import as_key, check_count
 from numpyro_bnn._src.posterior import Prediction
 from numpyro_bnn._src.posterior.evaluation.forward import Forward
-from numpyro_bnn._src.posterior.inputs import choose_site
+from numpyro_bnn._src.posterior.inputs.binding import choose_site
 from numpyro_bnn._src.posterior.masks import SiteMask
 from numpyro_bnn._src.runtime.compiled import compiled
-from numpyro_bnn._src.types import Model, Position
+from numpyro_bnn._src.types import Message, Model, Position
 
 # Joint draws of a sparse GP's residuals take cubic time, so on more rows they are independent.
 _MAX_JOINT_ROWS = 2000

@@ -12,10 +12,10 @@ from numpyro_bnn._src.diagnostics.prior.limits import bind_rows, function_values
 from numpyro_bnn._src.model.call import Call
 from numpyro_bnn._src.model.families import is_real, unwrap
 from numpyro_bnn._src.model.sites import Site, Structure, fresh_draw
-from numpyro_bnn._src.model.tracing import Message, Trace, run
+from numpyro_bnn._src.model.tracing import run
 from numpyro_bnn._src.options import as_key
 from numpyro_bnn._src.runtime.compiled import compiled
-from numpyro_bnn._src.types import Model
+from numpyro_bnn._src.types import Message, Model, Trace
 
 
 def empirical_ntk(

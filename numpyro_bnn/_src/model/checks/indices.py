@@ -32,6 +32,13 @@ def check_indices(inspection: Inspection, predicted: Collection[str] = ()) -> No
                 return
 
 
+def clamped(inspection: Inspection) -> list[BadIndex]:
+    """The indices that lie beyond the end of their arrays."""
+    with eagerly():
+        found = (bad for _, part in _in_memory(inspection) for bad in _found(part, ()))
+        return [bad for bad in found if bad.effect == "clamps"]
+
+
 def _in_memory(inspection: Inspection) -> Iterator[tuple[int, Inspection]]:
     """The model on its data, in pieces if that is too large to read at once."""
     call, structure = inspection.call, inspection.structure
@@ -116,8 +123,9 @@ def _report(bad: BadIndex, start: int, inspection: Inspection) -> None:
         raise ValueError(
             f"{found} JAX would put the nearest entry in its place. Number groups from 0 to "
             f"{bad.length - 1}, as `np.unique(ids, return_inverse=True)` does, and in the same way "
-            "for every call: a group that the fit has no entry for cannot be predicted. If the "
-            "nearest entry is meant, apply `jnp.clip` to the index."
+            "for every call. To predict new groups, number them on from there, and give `predict` "
+            "the name of their plate in `extend`. If the nearest entry is meant, apply `jnp.clip` "
+            "to the index."
         )
     remedies = {
         "wraps": "It counts from the end. If it marks a missing or unseen group, as in pandas' "

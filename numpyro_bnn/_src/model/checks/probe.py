@@ -9,11 +9,11 @@ from numpyro.distributions import IntervalCensoredDistribution
 
 from numpyro_bnn._src.model.base import BaseTarget
 from numpyro_bnn._src.model.checks.data import first_row, non_finite_error
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.families import mask_of, unwrap
 from numpyro_bnn._src.model.processes.health import fatal_error
 from numpyro_bnn._src.model.processes.messages import Processes
 from numpyro_bnn._src.model.processes.mixing import mixed
-from numpyro_bnn._src.model.sites import ModelError
 from numpyro_bnn._src.runtime.compiled import compiled
 from numpyro_bnn._src.types import Batch, Position
 
@@ -113,8 +113,8 @@ def settle_start(target: T, doubtful: dict[str, np.ndarray]) -> T:
         if not target.is_random and not np.allclose(log_prob, again[name][0], rtol=1e-5, atol=1e-6):
             raise ModelError(
                 f"The density of site {name!r} is random even when every latent site is fixed, as "
-                "with a blocked site, subsampling inside `scan`, or `scope` around it. "
-                "Take that out of the model."
+                "with a blocked site, subsampling inside `scan`, `scope` around it, or a mask that "
+                "depends on an enumerated site. Take that out of the model."
             )
     if sparse := target.structure.processes("has_residuals"):
         for site, is_mixed in zip(sparse, _mixed(target, position, batch), strict=True):

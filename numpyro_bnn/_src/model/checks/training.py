@@ -11,7 +11,7 @@ from numpyro_bnn._src.jaxpr import keys
 from numpyro_bnn._src.jaxpr.queries import reached
 from numpyro_bnn._src.model.base import BaseTarget, Training
 from numpyro_bnn._src.model.density import terms_of
-from numpyro_bnn._src.model.sites import ModelError
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.state.mode import Mode
 from numpyro_bnn._src.model.tracing import constraining, run
 from numpyro_bnn._src.options import fixed_key

@@ -15,8 +15,9 @@ from numpyro_bnn._src.model.checks.data import check_data
 from numpyro_bnn._src.model.checks.indices import check_indices
 from numpyro_bnn._src.model.checks.precision import warn_of_rounding
 from numpyro_bnn._src.model.checks.probe import settle_start
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.minibatches import minibatched, try_minibatched
-from numpyro_bnn._src.model.sites import Inspection, ModelError, inspect_arguments, inspect_call
+from numpyro_bnn._src.model.sites import Inspection, inspect_arguments, inspect_call
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.runtime.compiled import compiled
 from numpyro_bnn._src.runtime.sources import Stored
@@ -24,7 +25,10 @@ from numpyro_bnn._src.runtime.sources import Stored
 
 def on_arguments(target: Target, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> Target:
     """The target of the same model and latent sites on other data, which is checked."""
-    arguments = Arguments(target.call.model, args, kwargs, dict(target.columns))
+    call = target.call
+    arguments = Arguments(
+        call.model, args, kwargs, dict(target.columns), enumerates=call.enumerates
+    )
     inspection = inspect_arguments(arguments)
     columns = dict(target.columns) | arguments.columns
     other = replace(_on(target, inspection), columns=tuple(columns.items()))

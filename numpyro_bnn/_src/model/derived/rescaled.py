@@ -13,9 +13,8 @@ from numpyro import handlers
 from numpyro.distributions.transforms import AffineTransform
 
 from numpyro_bnn._src.model.encoding import EncodedModel
-from numpyro_bnn._src.model.families import parameters, unwrap
-from numpyro_bnn._src.model.tracing import Message
-from numpyro_bnn._src.types import Array, Model
+from numpyro_bnn._src.model.families import parameters, unwrap, with_base
+from numpyro_bnn._src.types import Array, Message, Model
 
 LOCATION_SCALE = (
     dist.Normal,
@@ -58,7 +57,7 @@ class Rescaled:
             return
         old = unwrap(site["fn"])
         alpha = self.alpha[self.sites.index(site["name"])] if np.ndim(self.alpha) else self.alpha
-        site["fn"] = _replace_base(site["fn"], new := widened(old, alpha))
+        site["fn"] = with_base(site["fn"], new := widened(old, alpha))
         start = site["infer"].get("init")
         if callable(start) and isinstance(new, LOCATION_SCALE):
             site["infer"] = site["infer"] | {"init": partial(_start, start, new.loc, new.scale)}
@@ -127,13 +126,8 @@ def widened(base: dist.Distribution, alpha: Any) -> Any:
     if type(base) is dist.TransformedDistribution:
         inner = widened(unwrap(base.base_dist), alpha)
         if inner is not None and all(isinstance(t, AffineTransform) for t in base.transforms):
-            return type(base)(_replace_base(base.base_dist, inner), base.transforms)
+            return type(base)(with_base(base.base_dist, inner), base.transforms)
     return None
-
-
-def _replace_base(fn: dist.Distribution, base: dist.Distribution) -> Any:
-    old = unwrap(fn)
-    return jax.tree.map(lambda x: base if x is old else x, fn, is_leaf=lambda x: x is old)
 
 
 def _start(start: Callable[[jax.Array], Any], loc: Array, scale: Array, rng_key: jax.Array) -> Any:

@@ -11,12 +11,14 @@ import numpyro.distributions as dist
 from numpyro_bnn._src.jaxpr.queries import depends_on
 from numpyro_bnn._src.model.call import MODEL, Arguments, Call
 from numpyro_bnn._src.model.derived.rescaled import original, rescaled, widened
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.families import unwrap
-from numpyro_bnn._src.model.sites import ModelError, Structure, inspect_arguments
+from numpyro_bnn._src.model.sites import Structure, inspect_arguments
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.model.tempering import as_names
-from numpyro_bnn._src.model.tracing import Message, Trace, run
+from numpyro_bnn._src.model.tracing import run
 from numpyro_bnn._src.runtime.compiled import eagerly
+from numpyro_bnn._src.types import Message, Trace
 
 _FACTORS = f"{MODEL}.alpha"
 
@@ -27,9 +29,9 @@ def scaled(target: Target, factors: Mapping[str, float], replaces: bool = False)
     With ``replaces``, any factors that it has already are dropped.
     """
     model, args, kwargs = target.call.unpack()
-    model = original(model) if replaces else model
+    model = rescaled(original(model) if replaces else model, factors)
     with eagerly():
-        given = Arguments(rescaled(model, factors), args, kwargs, encoded=True)
+        given = Arguments(model, args, kwargs, encoded=True, enumerates=target.call.enumerates)
         return replace(target, call=inspect_arguments(given).call)
 
 

@@ -19,6 +19,7 @@ from numpyro_bnn._src.model.families.wrappers import (
     mask_of,
     parameters,
     unwrap,
+    with_base,
 )
 
 __all__ = [
@@ -43,4 +44,5 @@ __all__ = [
     "stackable",
     "to_outputs",
     "unwrap",
+    "with_base",
 ]

@@ -31,6 +31,12 @@ def unwrap(fn: dist.Distribution) -> Any:
     return fn
 
 
+def with_base(fn: dist.Distribution, base: dist.Distribution) -> Any:
+    """``fn`` with ``base`` in the place of ``unwrap(fn)``."""
+    old = unwrap(fn)
+    return jax.tree.map(lambda x: base if x is old else x, fn, is_leaf=lambda x: x is old)
+
+
 def mask_of(fn: dist.Distribution) -> jax.Array | None:
     """Which batch elements of ``unwrap(fn)`` count, or None if there is no mask."""
     event_dim, mask = unwrap(fn).event_dim, None

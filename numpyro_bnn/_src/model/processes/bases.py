@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.processes.messages import Processes, Record
-from numpyro_bnn._src.model.sites import ModelError
 from numpyro_bnn._src.model.target import Target, moves
 from numpyro_bnn._src.model.tracing import constraining, run
 from numpyro_bnn._src.runtime.compiled import compiled

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from numpyro_bnn._src.model.call import Call
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.processes.messages import Check, Processes
-from numpyro_bnn._src.model.sites import ModelError
 from numpyro_bnn._src.model.tracing import constraining, run
 from numpyro_bnn._src.runtime.compiled import compiled
 from numpyro_bnn._src.types import Position

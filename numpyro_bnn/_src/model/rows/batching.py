@@ -14,9 +14,9 @@ from numpyro_bnn._src.model.call import Call
 from numpyro_bnn._src.model.density import Term, terms_of
 from numpyro_bnn._src.model.processes.messages import Processes
 from numpyro_bnn._src.model.state.mode import Mode
-from numpyro_bnn._src.model.tracing import Trace, constraining, run
+from numpyro_bnn._src.model.tracing import constraining, run
 from numpyro_bnn._src.runtime.noise import subkey
-from numpyro_bnn._src.types import Batch, Position
+from numpyro_bnn._src.types import Batch, Position, Trace
 
 ARGUMENTS = ""  # The key of a batch's rows of the arguments, beside the names of plates.
 

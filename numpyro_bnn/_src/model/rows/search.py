@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from numpyro_bnn._src.model.call import Call
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.rows.batching import ARGUMENTS, Batching, Group
 from numpyro_bnn._src.model.rows.interaction import classify
 from numpyro_bnn._src.model.rows.sets import choices, count_rows, resized_latents, row_plates
-from numpyro_bnn._src.model.sites import ModelError, Structure, inspect_call
+from numpyro_bnn._src.model.sites import Structure, inspect_call
 from numpyro_bnn._src.types import Position
 
 

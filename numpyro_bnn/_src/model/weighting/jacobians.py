@@ -13,8 +13,7 @@ import numpyro
 import numpyro.distributions as dist
 
 from numpyro_bnn._src.model.families import draw, is_real, mask_of
-
-Message = dict[str, Any]
+from numpyro_bnn._src.types import Message
 
 UNOBSERVED = "_unobserved"  # Ends the name of the latent site that ``obs_mask`` adds.
 _OWNER = "jacobian_of"
@@ -23,8 +22,8 @@ _OWNER = "jacobian_of"
 def with_jacobians(choose: Callable[[Message], Any]) -> Callable[[Message], Any]:
     """``choose``, which also sends that factor for each latent site that needs one.
 
-    It draws the missing values of ``obs_mask`` that ``choose`` leaves open. No derivative goes
-    through them, since some samplers have no second one.
+    It draws the missing values of ``obs_mask`` that ``choose`` leaves open, and the sites that
+    are to be enumerated. No derivative goes through them, since some samplers have no second one.
     """
 
     def chosen(site: Message) -> Any:
@@ -33,7 +32,8 @@ def with_jacobians(choose: Callable[[Message], Any]) -> Callable[[Message], Any]
             return value
         name, fn = site["name"], site["fn"]
         if value is None:
-            site["is_drawn"] = site["value"] is None and name.endswith(UNOBSERVED)
+            is_missing = site["value"] is None and name.endswith(UNOBSERVED)
+            site["is_drawn"] = is_missing or "num_classes" in site
             return _draw(site) if site["is_drawn"] else None
         if not fn.support.is_discrete and (name.endswith(UNOBSERVED) or not is_real(fn)):
             shape = site["kwargs"]["sample_shape"] + fn.batch_shape

@@ -1,7 +1,7 @@
 """Pushing many positions through a model."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,13 @@ from numpyro_bnn._src.jaxpr.linearize import with_linear_layers
 from numpyro_bnn._src.layout import Layout
 from numpyro_bnn._src.model.call import Call
 from numpyro_bnn._src.model.derived import statistics
+from numpyro_bnn._src.model.enumeration.factors import count_classes, is_marked
+from numpyro_bnn._src.model.enumeration.mixtures import over_classes
+from numpyro_bnn._src.model.enumeration.posterior import with_classes
+from numpyro_bnn._src.model.enumeration.tables import IMPOSSIBLE
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.families import (
+    draw,
     from_outputs,
     has_outputs,
     has_own_support,
@@ -25,15 +31,18 @@ from numpyro_bnn._src.model.families import (
 from numpyro_bnn._src.model.processes.joint import JointRows
 from numpyro_bnn._src.model.processes.messages import Noise, Processes
 from numpyro_bnn._src.model.processes.mixing import mixed
-from numpyro_bnn._src.model.sites import ModelError, fresh_draw
+from numpyro_bnn._src.model.sites import fresh_draw
 from numpyro_bnn._src.model.target import Target
-from numpyro_bnn._src.model.tracing import Message, Trace, constraining, run
+from numpyro_bnn._src.model.tracing import constraining, run
 from numpyro_bnn._src.options import fixed_key
+from numpyro_bnn._src.posterior.evaluation.growth import Future, by_row, extended, with_future
 from numpyro_bnn._src.posterior.evaluation.mapping import Mapped
 from numpyro_bnn._src.runtime.compiled import compiled
-from numpyro_bnn._src.types import Position
+from numpyro_bnn._src.runtime.noise import subkey
+from numpyro_bnn._src.types import Message, Position, Trace
 
 _STATIC = {"static": True}
+_FITTED = 2**21 + 1  # Which subkey serves the run on the training data.
 
 
 @jax.tree_util.register_dataclass
@@ -51,6 +60,11 @@ class Forward:
         noise: How GPs set what their latent sites leave open.
         node: Its value, if it is "fixed".
         training: The target on whose rows each position gets its own statistics for batch norm.
+        grown: The sites that have more entries than in the fit, each with its fitted shape.
+        resampled: The fitted sites that are drawn from their prior.
+        classes: The enumerated sites that are drawn given the training data.
+        fitted: The call on that data, if there are any.
+        future: What a forecast keeps and gives.
     """
 
     call: Call
@@ -62,6 +76,16 @@ class Forward:
     noise: Noise = field(default="independent", metadata=_STATIC)
     node: Any = None
     training: Target | None = None
+    grown: tuple[tuple[str, tuple[int, ...]], ...] = field(default=(), metadata=_STATIC)
+    resampled: tuple[str, ...] = field(default=(), metadata=_STATIC)
+    classes: tuple[str, ...] = field(default=(), metadata=_STATIC)
+    fitted: Call | None = None
+    future: Future | None = None
+
+    @property
+    def draws_sites(self) -> bool:
+        """Whether even one position gives many distributions, since some sites are drawn."""
+        return bool(self.grown or self.resampled or self.classes or self.future)
 
     def trace(
         self, vector: jax.Array, rng_key: jax.Array, processes: Processes | None = None
@@ -69,14 +93,38 @@ class Forward:
         """Runs the model at one flat position."""
         position = self.params | self.layout.unravel(vector)
         own = {} if self.training is None else statistics.of_draw(self.training, position)
-        fitted = constraining(position | own)
+        fitted, grown, earlier = constraining(position | own), dict(self.grown), {}
+        if self.fitted is not None:
+            key = subkey(rng_key, _FITTED)
+            earlier = with_classes(partial(run, self.fitted, rng_key=key), fitted, key, position)
+        known = {name: earlier[name]["value"] for name in self.classes}
+        known |= self.future.history if self.future else {}
 
         def choose(site: Message) -> Any:
-            is_fresh = site["type"] == "sample" and site["name"] in self.fresh
-            return fresh_draw(site) if is_fresh else fitted(site)
+            if site["type"] != "sample":
+                return fitted(site)
+            if (name := site["name"]) in self.fresh:
+                return fresh_draw(site)
+            if name in self.resampled:
+                return None if is_marked(site) else fresh_draw(site)
+            if name in known:
+                return extended(site, known[name])
+            if name in grown:
+                return extended(site, position[name], grown[name])
+            return with_future(site) if self.future and site["is_observed"] else fitted(site)
 
-        processes = processes or Processes(self.noise, self.node)
-        return run(self.call, choose, rng_key, None, dict(self.sizes), processes)
+        def once(choose: Callable[[Message], Any]) -> Trace:
+            handler = processes or Processes(self.noise, self.node)
+            return run(self.call, choose, rng_key, None, dict(self.sizes), handler, None, fitted)
+
+        if not position:  # These are draws of the prior, which no data may inform.
+            return once(choose)
+        trace = with_classes(once, choose, rng_key, position.keys() - self.resampled, self.fresh)
+        for name in self.classes:
+            site = trace[name]
+            is_drawn = jax.nn.one_hot(site["value"], count_classes(site), dtype=bool)
+            site["fn"] = over_classes(site["fn"], jnp.where(is_drawn, 0.0, IMPOSSIBLE))
+        return trace
 
     def each_distribution(self, sites: tuple[str, ...]) -> Mapped:
         """`distributions`, for a caller that takes them by chunks."""
@@ -109,7 +157,20 @@ def on_training_data(
     """The forward map of a target's own data."""
     exact = {site.name for site in target.structure.processes("is_integrated")}
     call = replace(target.call, given=target.call) if exact & set(fresh) else target.call
-    return Forward(call, target.params, center, target.layout, fresh)
+    forward = Forward(call, target.params, center, target.layout, fresh)
+    return with_shared_classes(forward, target) if fresh else forward
+
+
+def with_shared_classes(forward: Forward, target: Target, also: Collection[str] = ()) -> Forward:
+    """The forward map that keeps what the fit has learned of the enumerated sites.
+
+    Those of each row or step say nothing of others, so they are kept only if ``also`` names them.
+    """
+    if not (names := target.structure.enumerated):
+        return forward
+    own = set(by_row(target, names)).difference(also).union(forward.resampled)
+    classes = tuple(name for name in names if name not in own)
+    return replace(forward, classes=classes, fitted=target.call if classes else None)
 
 
 @compiled
@@ -126,8 +187,35 @@ def mixes_rows(
 
 
 def _values(forward: Forward, vector: jax.Array, key: jax.Array, sites: tuple[str, ...]) -> Any:
-    trace = forward.trace(vector, key)
-    return {name: trace[name]["value"] for name in sites}
+    def values(vector: jax.Array) -> Any:
+        trace = forward.trace(vector, key)
+        return {name: trace[name]["value"] for name in sites}
+
+    if forward.future is None:
+        return values(vector)
+    if forward.center is None:
+        return jax.tree.map(forward.future.of_value, values(vector))
+    paths = with_linear_layers(values, forward.center, vector, True)
+    for name, path in paths.items():
+        if forward.future.has_density and not jnp.issubdtype(path.dtype, jnp.floating):
+            paths[name] = _step_by_step(forward, vector, key, name, path)
+    return jax.tree.map(forward.future.of_value, paths)
+
+
+def _step_by_step(
+    forward: Forward, vector: jax.Array, key: jax.Array, name: str, path: jax.Array
+) -> jax.Array:
+    """Draws a discrete path from the linearised model, since no derivative goes through it."""
+    future = forward.future
+    assert future is not None
+
+    def step(i: jax.Array, path: jax.Array) -> jax.Array:
+        given = replace(forward, future=replace(future, history=future.history | {name: path}))
+        drawn = draw(_distributions(given, vector, key, (name,))[name], subkey(key, i))
+        new = jnp.take(drawn, i, future.axis).astype(path.dtype)
+        return jax.lax.dynamic_update_index_in_dim(path, new, future.start + i, future.axis)
+
+    return jax.lax.fori_loop(0, path.shape[future.axis] - future.start, step, path)
 
 
 def _base(site: Mapping[str, Any], is_fresh: bool, key: jax.Array) -> Any:
@@ -155,6 +243,8 @@ def _distributions(
 
     def bases(vector: jax.Array, names: tuple[str, ...] = sites) -> dict[str, Any]:
         traces.append(trace := forward.trace(vector, key))
+        if forward.future:
+            return {name: forward.future.of_site(trace[name]) for name in names}
         return {name: _base(trace[name], name in forward.fresh, key) for name in names}
 
     if forward.center is None:

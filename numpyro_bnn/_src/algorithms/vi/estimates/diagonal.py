@@ -11,8 +11,8 @@ import optax
 from numpyro_bnn._src.algorithms.vi.families import DiagonalGaussian
 from numpyro_bnn._src.algorithms.vi.parts import Estimate, Estimator, Family, Q, Scalar, View
 from numpyro_bnn._src.model.density import Term
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.families import mask_of, unwrap
-from numpyro_bnn._src.model.sites import ModelError
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.runtime.noise import normal_like, signs_like, subkey, subkeys
 from numpyro_bnn._src.types import Kind, Position, PyTree

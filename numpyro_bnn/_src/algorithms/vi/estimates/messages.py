@@ -23,7 +23,7 @@ from numpyro_bnn._src.algorithms.vi.families.mean_field import factor_at
 from numpyro_bnn._src.algorithms.vi.families.plan import Plan, SitePlan
 from numpyro_bnn._src.algorithms.vi.parts import Block, Estimate, Estimator, Q, View
 from numpyro_bnn._src.distributions.factors.base import DirectionFn
-from numpyro_bnn._src.model.sites import ModelError
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.target import Target, gradient_cost
 from numpyro_bnn._src.options import check_count
 from numpyro_bnn._src.runtime.compiled import compiled

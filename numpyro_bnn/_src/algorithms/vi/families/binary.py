@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from numpyro_bnn._src.algorithms.vi.parts import Estimate, Family, Q, Rates, View
 from numpyro_bnn._src.distributions import Factorized
 from numpyro_bnn._src.distributions.factors import Categorical
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.families import BERNOULLI
-from numpyro_bnn._src.model.sites import ModelError
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.model.tracing import Relaxed
 from numpyro_bnn._src.options import check_positive

@@ -9,8 +9,9 @@ import jax
 import numpyro.distributions as dist
 
 from numpyro_bnn._src.model.dependence import dependents
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.families import BERNOULLI, unwrap
-from numpyro_bnn._src.model.sites import ModelError, Site
+from numpyro_bnn._src.model.sites import Site
 from numpyro_bnn._src.model.target import Target
 
 _MAX_COORDINATES = 256  # Of those that may interact, for expectations to be exact.

@@ -14,7 +14,7 @@ from numpyro_bnn._src.algorithms.vi.steps import Plain
 from numpyro_bnn._src.curvature import descent
 from numpyro_bnn._src.distributions import Distribution, Draws
 from numpyro_bnn._src.model.dependence import prior_scale_sites
-from numpyro_bnn._src.model.sites import ModelError
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.target import Target, require_latents
 from numpyro_bnn._src.posterior import Posterior
 from numpyro_bnn._src.posterior.record import record_of

@@ -26,11 +26,11 @@ from numpyro_bnn._src.model.rows.interaction import trace_rows
 from numpyro_bnn._src.model.rows.sets import findings
 from numpyro_bnn._src.model.sites import fresh_draw, inspect_call
 from numpyro_bnn._src.model.target import Target
-from numpyro_bnn._src.model.tracing import Message, constraining, run
+from numpyro_bnn._src.model.tracing import constraining, run
 from numpyro_bnn._src.options import fixed_key
-from numpyro_bnn._src.posterior.inputs import Inputs
+from numpyro_bnn._src.posterior.inputs.binding import Inputs
 from numpyro_bnn._src.runtime.fingerprint import fingerprint
-from numpyro_bnn._src.types import Position
+from numpyro_bnn._src.types import Message, Position
 
 
 def warn_of_inputs(
@@ -45,7 +45,8 @@ def warn_of_inputs(
     messages = [_of_history(target, inputs, name)]
     if args or kwargs:
         messages.append(_of_defaults(target, name, len(args), kwargs or {}))
-        messages.append(None if messages[0] else _of_rows(target, inputs, name))
+        is_meant = messages[0] or inputs.forward.classes  # A shared class ties the rows.
+        messages.append(None if is_meant else _of_rows(target, inputs, name))
     for message in filter(None, messages):
         warnings.warn(message, stacklevel=3)
 
@@ -130,7 +131,7 @@ def _of_history(target: Target, inputs: Inputs, name: str) -> str | None:
     return (
         f"Each step of site {name!r} depends on its earlier values, and `predict` draws them all "
         "afresh, so the history that it was given is discarded. To forecast from that history, "
-        "give the draws of `Posterior.sample` to NumPyro's `Predictive`."
+        "call `Posterior.forecast` with the same arguments."
     )
 
 

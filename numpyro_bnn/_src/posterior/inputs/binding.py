@@ -2,21 +2,30 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from numpyro_bnn._src.model import rows
-from numpyro_bnn._src.model.call import Arguments, Call, signature_of
+from numpyro_bnn._src.model.call import Arguments, signature_of
 from numpyro_bnn._src.model.checks.data import check_data
 from numpyro_bnn._src.model.checks.indices import check_indices
 from numpyro_bnn._src.model.checks.precision import warn_of_rounding
 from numpyro_bnn._src.model.encoding import EncodedModel
+from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.minibatches import try_minibatched
-from numpyro_bnn._src.model.sites import ModelError, Site, Structure, inspect_arguments
+from numpyro_bnn._src.model.sites import Site, Structure, inspect_arguments
 from numpyro_bnn._src.model.target import Target
+from numpyro_bnn._src.model.tempering import as_names
 from numpyro_bnn._src.posterior.evaluation.forward import Forward, on_training_data
+from numpyro_bnn._src.posterior.evaluation.growth import by_row
+from numpyro_bnn._src.posterior.inputs.extension import (
+    Names,
+    covering,
+    named_sites,
+    with_room_for_indices,
+)
 from numpyro_bnn._src.types import Model
 
 
@@ -40,6 +49,8 @@ def bind_inputs(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any] | None,
     site: str | None,
+    extend: Names = (),
+    resample: Names = (),
 ) -> Inputs:
     """Checks new inputs against a target. With no arguments, the target's own are used.
 
@@ -47,29 +58,49 @@ def bind_inputs(
     they may be inputs or conditions, and are drawn only if they have none.
     """
     fitted = target.structure
-    chosen = choose_site(fitted, site)
+    is_new = bool(args or kwargs) and site is not None and site not in _valid_names(fitted)
+    chosen = Site(str(site), "deterministic", ()) if is_new else choose_site(fitted, site)
     fresh = _aliases(fitted, chosen.name) if chosen.kind == "observed" else ()
+    extend, resample = as_names(extend) or (), as_names(resample) or ()
+
+    def covered(forward: Forward, structure: Structure, labels: tuple[str, ...]) -> Forward:
+        grown = named_sites("extend", extend, structure)
+        drawn = named_sites("resample", resample, structure)
+        return covering(forward, target, structure, grown, drawn, labels)
+
     if not args and not kwargs:
-        return Inputs(on_training_data(target, None, fresh), chosen, {})
+        forward = on_training_data(target, None, fresh)
+        if extend or resample:
+            forward = replace(forward, call=replace(forward.call, given=target.as_given))
+            forward = covered(forward, fitted, tuple(target.call.data))
+        return Inputs(forward, chosen, {})
 
     model = target.call.model
     sources = tuple(site.source for site in fitted.sites if site.source)
     labels = (chosen.source,) if chosen.source else ()
-    args, kwargs = _without_labels(model, args, dict(kwargs or {}), sources)
-    arguments = Arguments(model, args, kwargs, dict(target.columns), target.as_given)
-    sizes = _plate_sizes(target, arguments, labels)
+    args, kwargs = without_labels(model, args, dict(kwargs or {}), sources)
+    columns, enumerates = dict(target.columns), target.call.enumerates
+    arguments = Arguments(model, args, kwargs, columns, target.as_given, enumerates=enumerates)
     optional = tuple(alias for name in fitted.names("observed") for alias in _aliases(fitted, name))
-    inspection = inspect_arguments(arguments, sizes, fresh, optional)
+    inspection, sizes = with_room_for_indices(
+        lambda sizes: inspect_arguments(arguments, sizes, fresh, optional),
+        plate_sizes(target, arguments, labels),
+        (*extend, *resample),
+        fitted,
+    )
     doubtful = check_data(inspection, ignored=labels)
-    _check_latents(target, inspection.call, inspection.structure, labels, optional)
+    forward = Forward(
+        inspection.call, target.params, None, target.layout, fresh, tuple(sizes.items())
+    )
+    forward = covered(forward, inspection.structure, labels)
+    if is_new:
+        chosen = choose_site(inspection.structure, site)
     present = [name for name in fresh or (chosen.name,) if name in inspection.structure.by_name]
     if not present:
         raise ModelError(f"On these arguments the model has no site {chosen.name!r}.")
     chosen = inspection.structure.by_name[present[0]]
     warn_of_rounding({n: x for n, x in arguments.data.items() if n not in labels}, inspection)
     check_indices(inspection, [chosen.name])
-    layout = target.layout
-    forward = Forward(inspection.call, target.params, None, layout, fresh, tuple(sizes.items()))
     return Inputs(forward, chosen, doubtful)
 
 
@@ -78,6 +109,11 @@ def _aliases(structure: Structure, name: str) -> tuple[str, ...]:
     stem = name.removesuffix("_observed")
     is_split = stem != name and f"{stem}_unobserved" in structure.by_name
     return (name, stem, f"{stem}_unobserved") if is_split else (name,)
+
+
+def _valid_names(structure: Structure) -> set[str]:
+    names = structure.names("observed", "deterministic")
+    return {alias for name in names for alias in _aliases(structure, name)}
 
 
 def choose_site(structure: Structure, name: str | None) -> Site:
@@ -96,7 +132,7 @@ def choose_site(structure: Structure, name: str | None) -> Site:
     return structure.by_name[name]
 
 
-def _without_labels(
+def without_labels(
     model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], labels: tuple[str, ...]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Drops labels that would have to be encoded, and passes None for any that are required."""
@@ -110,7 +146,7 @@ def _without_labels(
     return args, kwargs
 
 
-def _plate_sizes(target: Target, arguments: Arguments, labels: tuple[str, ...]) -> dict[str, int]:
+def plate_sizes(target: Target, arguments: Arguments, labels: tuple[str, ...]) -> dict[str, int]:
     """Makes plates follow the inputs, even if the model writes their size as a number."""
     old = target.call.data
     changed = {
@@ -125,42 +161,6 @@ def _plate_sizes(target: Target, arguments: Arguments, labels: tuple[str, ...]) 
     return sizes
 
 
-def _check_latents(
-    target: Target,
-    call: Call,
-    structure: Structure,
-    labels: tuple[str, ...],
-    fresh: tuple[str, ...],
-) -> None:
-    """Refuses a site that the posterior does not cover on these inputs."""
-    fitted = target.structure.by_name
-    for site in structure.sites:
-        if site.kind not in ("latent", "param"):
-            continue
-        if site.name not in fitted:
-            raise ModelError(
-                f"On these arguments the model has a site {site.name!r} that was not fitted. "
-                "Call the model as it was called in the fit."
-            )
-        if site.shape != fitted[site.name].shape:
-            shapes = ", ".join(f"`{name}` {np.shape(x)}" for name, x in call.data.items())
-            raise ModelError(
-                f"Site {site.name!r} was fitted with shape {fitted[site.name].shape}, but these "
-                f"arguments ({shapes}) give it shape {site.shape}. Pass the features that the "
-                "model was fitted on. A site with a value for each row predicts only those rows."
-            )
-    extended = {*fresh, *(site.name for site in target.structure.processes("is_by_row"))}
-    local = [name for name in local_latents(target) if name not in extended]
-    old = target.call.data
-    inputs = {name: x for name, x in call.data.items() if name in old and name not in labels}
-    if local and not all(np.array_equal(x, old[n], equal_nan=True) for n, x in inputs.items()):
-        raise ModelError(
-            f"Site {local[0]!r} has a latent value for each training row, which says nothing of "
-            "other rows. To draw it from its prior, drop it from `Posterior.sample` and use "
-            "NumPyro's `Predictive`."
-        )
-
-
 def row_arguments(target: Target, inputs: Inputs) -> tuple[str, ...]:
     """The inputs that hold the predicted rows; none if a row cannot be predicted alone."""
     batching, site = target.batching or try_minibatched(target, 1).batching, inputs.site
@@ -173,13 +173,4 @@ def row_arguments(target: Target, inputs: Inputs) -> tuple[str, ...]:
 
 def local_latents(target: Target) -> list[str]:
     """The latent sites that have a value for each row."""
-    size = rows.count_rows(target.call, target.structure)
-    suspects = [s for s in target.structure.sites if s.kind == "latent" and size in s.shape]
-    if size is None or not suspects:
-        return []
-    sets = [x for x in rows.row_sets(target.call, target.structure) if x.size == size]
-    return [
-        site.name
-        for site in suspects
-        if any(site.name in x.resized or set(site.plates) & set(x.plates) for x in sets)
-    ]
+    return by_row(target, target.layout.names)

@@ -1,0 +1,1 @@
+"""Summing out the discrete sites that a model marks for enumeration."""
