@@ -1,7 +1,7 @@
 """Segmentation of CamVid with a small U-Net: entropy maps, and the NLL of the labelled pixels.
 
-The network is trained with AdamW, and three runs of SWAG continue from its weights. To suit two
-cores, the images have 72 x 96 pixels, and the network works at half of that.
+One network is trained with AdamW, and MultiSWAG trains three of its own. To suit two cores, the
+images have 72 x 96 pixels, and the network works at half of that.
 """
 
 import _plain
@@ -46,6 +46,10 @@ def likelihood(logits, y):
     return dist.Categorical(logits=logits).mask(True if y is None else y < CLASSES).to_event(2)
 
 
+def init(x):
+    return jax.jit(UNet().init)(jax.random.key(0), x[:1])
+
+
 def train(data, num_steps):
     def loss(variables, state, key, x, y):
         each = optax.softmax_cross_entropy_with_integer_labels(
@@ -53,9 +57,8 @@ def train(data, num_steps):
         )
         return jnp.mean(each, where=y < CLASSES), None
 
-    variables = jax.jit(UNet().init)(jax.random.key(0), data[0][:1])
     optimizer = optax.adamw(_plain.schedule(1e-2, num_steps))
-    return _plain.train(loss, variables, None, optimizer, data, num_steps, BATCH)[0]
+    return _plain.train(loss, init(data[0]), None, optimizer, data, num_steps, BATCH)[0]
 
 
 def make_model(variables):
@@ -89,9 +92,8 @@ def main():
     options = _plain.parse(__doc__, FILE, steps=1000)
     (x, y), _, (x_test, y_test) = load(options.data)
     variables, key = train((x, y), options.steps), jax.random.key(0)
-    swag = bnn.methods.swag(start="init", num_steps=options.steps // 2)
-    method = bnn.methods.ensemble(swag, num_members=3)
-    posterior = bnn.fit(make_model(variables), key, x, y, method=method, batch_size=BATCH)
+    method = bnn.methods.ensemble(bnn.methods.swag(num_steps=2 * options.steps), num_members=3)
+    posterior = bnn.fit(make_model(init(x)), key, x, y, method=method, batch_size=BATCH)
     forward = jax.jit(lambda x: jax.nn.softmax(UNet().apply(variables, x)))
     results = {
         "AdamW": _plain.in_batches(forward, x_test),

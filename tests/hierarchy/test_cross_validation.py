@@ -1,5 +1,7 @@
 """K-fold, leave-group-out and leave-future-out scores, against those of a joint Gaussian."""
 
+import contextlib
+
 import arviz as az
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.contrib.control_flow import scan
+from scipy.special import log_softmax, logsumexp
 from scipy.stats import norm
 
 import numpyro_bnn as bnn
@@ -124,6 +127,29 @@ def test_a_ready_made_network_on_minibatches_scores_as_on_new_rows(key):
     result = kfold(model, key, x, y, num_folds=2, progress_bar=False, **options)
     truth = -np.logaddexp(0, np.where(y == "yes", -2, 2) * x[:, 0])
     assert pointwise(result).mean() == pytest.approx(truth.mean(), abs=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_the_entries_of_a_row_are_scored_together(is_shared, key):
+    def model(y):
+        noise = numpyro.sample("noise", dist.LogNormal(0, 1e-3))
+        rows = numpyro.plate("data", len(y), dim=-2)
+        with contextlib.nullcontext() if is_shared else rows:
+            z = numpyro.sample("z", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
+        with rows, numpyro.plate("raters", 3):
+            numpyro.sample("y", dist.Normal(z - 0.5, noise), obs=y)
+
+    each = norm.logpdf(Y.reshape(4, 3, 1), [-0.5, 0.5]).sum(1)
+    before = log_softmax((each.sum(0) - each) * is_shared, axis=1)
+    result = kfold(model, key, Y.reshape(4, 3), num_folds=4, **QUIET)
+    np.testing.assert_allclose(pointwise(result), logsumexp(before + each, axis=1), atol=0.01)
+
+
+def test_a_point_estimate_of_a_group_that_is_left_out_warns(key):
+    options = {"method": methods.map_estimate(), "progress_bar": False}
+    with pytest.warns(UserWarning, match="site 'effect'.*far too low"):
+        kfold(grouped, key, X, Y, num_folds=2, groups=GROUP, **options)
 
 
 def test_too_long_a_block_warns_and_more_folds_help(key):

@@ -233,6 +233,37 @@ def test_a_forecast_goes_on_from_the_last_state(key):
     np.testing.assert_allclose(posterior.forecast(key, 7).mean, expected, atol=0.45)
 
 
+def test_a_class_that_switches_a_rate_off(key):
+    def model(y, family):
+        rate = numpyro.sample("rate", dist.LogNormal(0, 10))
+        with numpyro.plate("data", len(y)):
+            z = numpyro.sample("z", dist.Bernoulli(0.5), infer=SUMMED)
+            numpyro.sample("y", family(z * rate), obs=y)
+
+    y = np.array([0, 0, 0, 19, 20, 21])
+    assert fit(model, y, dist.Poisson, method="map").sample(key, 1)["rate"][
+        0
+    ].item() == pytest.approx(20, rel=0.03)
+    with pytest.raises(ValueError, match="add a small number"):
+        bnn.Target.from_model(model, y, lambda mean: dist.NegativeBinomial2(mean, 5.0))
+    bnn.Target.from_model(model, y, lambda mean: dist.NegativeBinomial2(mean + 1e-6, 5.0))
+
+
+def test_classes_that_a_rows_entries_share(key):
+    def model(y):
+        noise = numpyro.sample("noise", dist.LogNormal(0, 1e-3))
+        with numpyro.plate("items", y.shape[1]):
+            z = numpyro.sample("z", dist.Bernoulli(0.5), infer=SUMMED)
+            with numpyro.plate("raters", len(y)):
+                numpyro.sample("y", dist.Normal(4.0 * z - 2, noise), obs=y)
+
+    posterior = fit(model, y := np.tile([2.0, -2.0, 2.0], (2, 1)), method="map")
+    with pytest.raises(ValueError, match=r"pass `resample=\['z'\]`"):
+        posterior.predict(key, -y, site="z")
+    assert posterior.predict(key, -y, site="z", resample=["z"]).labels.tolist() == [0, 1, 0]
+    np.testing.assert_allclose(posterior.predict(key, y, resample="z").std, 5**0.5, rtol=0.05)
+
+
 def stock(model, *args):
     mcmc = MCMC(
         NUTS(model, init_strategy=init_to_median),

@@ -121,6 +121,20 @@ def test_a_local_level_as_a_random_walk(labels, key):
         posterior.forecast(key, np.arange(30, 66), *labels)
 
 
+def test_a_series_with_gaps_and_several_rows_in_a_step(key):
+    def model(month, y=None):
+        level = numpyro.sample("level", dist.GaussianRandomWalk(1.0, int(month.max()) + 1))
+        with numpyro.plate("data", len(month)):
+            known = None if y is None else ~jnp.isnan(y)
+            numpyro.sample("y", dist.Normal(level[month], 0.5), obs=y, obs_mask=known)
+
+    month, y = np.arange(64) // 2, np.stack([Y, np.nan * Y], 1).ravel()
+    posterior, (mean, covariance) = fit(model, month[:60], y, method="laplace"), by_kalman_filter()
+    level = posterior.forecast(key, month, site="level")
+    assert_matches(level, mean[:2], covariance[:2, :2], key)
+    np.testing.assert_allclose(posterior.forecast(key, month).mean, mean[:4], atol=0.15)
+
+
 def test_an_exact_gp_draws_whole_paths(key):
     def model(time, y=None):
         mean = numpyro.sample("mean", dist.Normal(0, 2))

@@ -38,13 +38,14 @@ def every_kind():
         return (numpyro.sample("state", dist.Normal(last, scale)),) * 2
 
     parts.append(scan(step, center, None, length=3)[1])
+    scan(lambda x, _: (numpyro.sample("back", dist.Normal(x, scale)), None), 0.0, None, 2, True)
     numpyro.sample("y", dist.Normal(jnp.concatenate(parts), 10), obs=jnp.ones(13))
 
 
 def test_the_coordinates_keep_the_density(key):
     target = bnn.Target.from_model(every_kind, temperature=0.5, temper="posterior")
     form, layout = Noncentered.of(target), target.layout
-    assert set(form.evidence) == set(layout.names) - {"scale", "center"}
+    assert set(form.evidence) == set(layout.names) - {"scale", "center", "back"}
     factors = {
         n: Evidence(*RNG.random((2, *x.shift.shape), "f4")) for n, x in form.evidence.items()
     }

@@ -70,6 +70,7 @@ class Site:
         is_statistic: Whether it is a ``param`` site that holds a statistic of a batch norm.
         is_enumerated: Whether it is a discrete site that is summed out.
         is_scanned: Whether it is a sample site in a `scan`, whose steps are its first axis.
+        is_reversed: Whether that `scan` runs backward.
     """
 
     name: str
@@ -92,6 +93,7 @@ class Site:
     is_statistic: bool = False
     is_enumerated: bool = False
     is_scanned: bool = False
+    is_reversed: bool = False
 
     @property
     def is_integrated_out(self) -> bool:
@@ -470,6 +472,7 @@ def _describe(msg: Message, call: Call, chosen: set[str], outputs: tuple[str, ..
         is_network=msg["infer"].get("is_network"),
         is_enumerated="num_classes" in msg,
         is_scanned=is_scanned(msg),
+        is_reversed=bool(msg.get("is_reversed")),
     )
 
 

@@ -73,6 +73,18 @@ class select_rows(Messenger):
                     msg["scale"] = msg["scale"] * self._resized[frame.name]
 
 
+class _mark_reversed(Messenger):
+    """Marks the sites of a reversed `scan`, whose values are stacked against their steps' order."""
+
+    _is_reversed = False
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "control_flow":
+            self._is_reversed = "history" in msg["kwargs"] and msg["args"][-1]
+        elif msg.get("_control_flow_done"):
+            msg["is_reversed"] = self._is_reversed
+
+
 def run(
     call: Call,
     choose: Callable[[Message], Any],
@@ -119,6 +131,7 @@ def run(
             context() as trace,
             handlers.seed(rng_seed=rng_key),
             select_rows(indices=indices, sizes=sizes),
+            _mark_reversed(),
             entered(mode or Mode(), getattr(call, "frozen", {})),
         ):
             forget_stale_copies(call)

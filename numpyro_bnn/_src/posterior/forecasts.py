@@ -6,36 +6,33 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from numpyro.primitives import Messenger
 
 from numpyro_bnn._src.model.arguments.arrays import to_array
-from numpyro_bnn._src.model.call import Arguments, Call, positional_names
+from numpyro_bnn._src.model.call import Arguments, positional_names
 from numpyro_bnn._src.model.checks.data import check_data
 from numpyro_bnn._src.model.checks.indices import check_indices
 from numpyro_bnn._src.model.dependence import is_network
 from numpyro_bnn._src.model.encoding import EncodedModel
 from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.families.continuation import corner
-from numpyro_bnn._src.model.sites import Site, Structure, fresh_draw, inspect_arguments
+from numpyro_bnn._src.model.sites import Site, Structure, inspect_arguments
 from numpyro_bnn._src.model.target import Target
-from numpyro_bnn._src.model.tracing import run
 from numpyro_bnn._src.options import check_count, fixed_key
 from numpyro_bnn._src.posterior.base import BasePosterior
 from numpyro_bnn._src.posterior.evaluation.forward import Forward, on_training_data
 from numpyro_bnn._src.posterior.evaluation.growth import Future
-from numpyro_bnn._src.posterior.inputs.binding import plate_sizes, without_labels
+from numpyro_bnn._src.posterior.inputs.binding import aliases, plate_sizes, without_labels
 from numpyro_bnn._src.posterior.inputs.extension import (
     begins_with,
     covering,
+    given_shapes,
     has_grown,
     is_same,
     random_sites,
 )
 from numpyro_bnn._src.posterior.members import distributions, shares
 from numpyro_bnn._src.posterior.prediction import Prediction
-from numpyro_bnn._src.types import Message
 
 Shape = tuple[int, ...]
 
@@ -114,13 +111,20 @@ def _bind(
         call.model, args, kwargs, dict(target.columns), target.as_given, enumerates=call.enumerates
     )
     sizes = plate_sizes(target, arguments, sources)
-    inspection = inspect_arguments(arguments, sizes, observed)
+    drawn = [x for name in observed for x in aliases(fitted, name) if x not in target.layout.names]
+    inspection = inspect_arguments(arguments, sizes, tuple(drawn))
     check_data(inspection)
-    structure, given = inspection.structure, _given_shapes(inspection.call, sizes)
-    observed = tuple(name for name in observed if name in structure.by_name)
+    structure, given = inspection.structure, given_shapes(inspection.call, sizes)
+    missing = [name for name in drawn if fitted.by_name[name].is_integrated_out]
+    observed = tuple(n for n in structure.names("observed") if n in drawn and n not in missing)
+    unmasked = [name for name in observed if name not in fitted.names("observed")]
+    if gaps := [name for name in unmasked if structure.by_name[name].is_scanned]:
+        raise ModelError(f"Site {gaps[0]!r} has gaps in its history. Pass its `obs_mask`.")
     training = jax.device_get(on_training_data(target).values(vector, fixed_key(), observed))
     history = {name: x[0] for name, x in training.items() if name not in given}
-    site, axis, start = _steps(fitted, structure, given, name)
+    listed = Structure(tuple(s for s in structure.sites if s.name not in missing), ())
+    name = f"{name}_observed" if f"{name}_observed" in observed else name
+    site, axis, start = _steps(fitted, listed, given, name)
     check_indices(inspection, [site.name])
 
     future = Future(history, axis, start, site.kind == "observed")
@@ -154,34 +158,6 @@ def _without_held_labels(
     return tuple(positional.values()), kwargs
 
 
-class _Given(Messenger):
-    """Notes the shape of each value that the model gives to an observed site."""
-
-    def __init__(self, call: Call) -> None:
-        super().__init__(call)
-        self.frozen, self.shapes = call.frozen, dict[str, Shape]()
-
-    def process_message(self, msg: Message) -> None:
-        if msg["type"] == "control_flow":
-            for kind, data in msg["kwargs"]["substitute_stack"]:
-                if kind == "condition" and isinstance(data, Mapping):
-                    self.shapes |= {n: jnp.shape(x) for n, x in data.items() if x is not None}
-        elif msg["type"] == "sample" and msg["is_observed"]:
-            self.shapes.setdefault(msg["name"], jnp.shape(msg["value"]))
-
-
-def _given_shapes(call: Call, sizes: Mapping[str, int]) -> dict[str, Shape]:
-    found = {}
-
-    def trace(call: Call) -> None:
-        handler = _Given(call)
-        run(handler, lambda s: fresh_draw(s) if s["type"] == "sample" else None, sizes=sizes)
-        found.update(handler.shapes)
-
-    jax.eval_shape(trace, call)
-    return found
-
-
 def _steps(
     fitted: Structure, structure: Structure, given: Mapping[str, Shape], name: str | None
 ) -> tuple[Site, int, int]:
@@ -194,7 +170,8 @@ def _steps(
     if not usual:
         raise ModelError(
             "On these arguments the model has no steps past the values that it observes. Pass the "
-            "inputs of the history followed by those of the future. In a `scan`, run over all the "
+            "inputs of the history followed by those of the future, and no labels for the future, "
+            "not even masked ones. You may leave out the labels. In a `scan`, run over all the "
             "steps, and give the history by `numpyro.handlers.condition(data=...)` around it."
         )
     if (name := usual[0] if name is None and len(usual) == 1 else name) in new:
@@ -204,7 +181,7 @@ def _steps(
     axis, start = _growth(series[name], old[name])
     if series[name].kind != "observed" and usual[0] in series:  # The history may be a longer one.
         own, known = _growth(series[usual[0]], old[usual[0]])
-        start = max(series[name].shape[axis] - series[usual[0]].shape[own] + known, 0)
+        start += known - fitted.by_name[usual[0]].shape[own]
     return series[name], axis, start
 
 

@@ -29,7 +29,7 @@ from numpyro_bnn._src.runtime.compiled import compiled
 def on_some_rows(target: Target, count: int) -> Forward:
     """The forward map of ``count`` evenly spaced rows, or of all if they cannot be split."""
     forward = on_training_data(target)
-    if target.num_observations <= 8 * count:
+    if target.num_observations <= (count if target.is_large else 8 * count):
         return forward
     batching = target.batching or try_minibatched(target, count).batching
     if batching is None or not batching.arrays:

@@ -27,7 +27,7 @@ from numpyro_bnn._src.posterior.evaluation import streaming
 from numpyro_bnn._src.posterior.evaluation.forward import Forward
 from numpyro_bnn._src.posterior.evaluation.mapping import FEWER_ROWS
 from numpyro_bnn._src.posterior.forecasts import forecast
-from numpyro_bnn._src.posterior.inputs.binding import bind_inputs, local_latents
+from numpyro_bnn._src.posterior.inputs.binding import bind_inputs, draws_sites, local_latents
 from numpyro_bnn._src.posterior.inputs.cautions import warn_of_inputs, without_noise
 from numpyro_bnn._src.posterior.logits import probit_prediction
 from numpyro_bnn._src.posterior.masks import SiteMask
@@ -202,9 +202,7 @@ class Posterior(BasePosterior):
         inputs = bind_inputs(target, args, model_kwargs, site, extend, resample)
         warn_of_inputs(target, inputs, args, model_kwargs)
         inputs = without_noise(target, inputs)
-        if inputs.forward.draws_sites or any(
-            target.structure.by_name[name].is_scanned for name in target.structure.enumerated
-        ):
+        if draws_sites(target, inputs):
             if probit:
                 raise ValueError("`probit` misses the variance of new draws. Leave it unset.")
             num_samples = self._count_draws(True) if num_samples is None else num_samples

@@ -1,16 +1,18 @@
 """Cross-validation by fitting again, where importance sampling cannot stand in for that.
 
 Rows are left out by a mask, so every fit has the same shapes and one compiled program. The latent
-values of a row, group or step that is left out then follow their prior, as a new one's would.
+values of a row, group or step that is left out then have their prior as their posterior.
 """
 
+import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
 from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 from tqdm.auto import tqdm
@@ -24,11 +26,14 @@ from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.model.weighting.factors import warn_of_factors
 from numpyro_bnn._src.options import as_key, check_count
 from numpyro_bnn._src.posterior import Posterior
-from numpyro_bnn._src.posterior.evaluation.forward import on_training_data
+from numpyro_bnn._src.posterior.evaluation.forward import Forward, on_training_data
+from numpyro_bnn._src.posterior.evaluation.growth import by_row
 from numpyro_bnn._src.posterior.members import shares
 from numpyro_bnn._src.posterior.pointwise import Pointwise
-from numpyro_bnn._src.types import Model
+from numpyro_bnn._src.runtime.compiled import compiled
+from numpyro_bnn._src.types import Model, Position
 
+_GAUSSIAN = (dist.Normal, dist.LogNormal, dist.MultivariateNormal, dist.GaussianRandomWalk)
 _LEAST_ESS = 10  # Of the weights by which the steps of a block inform the draws.
 
 
@@ -97,7 +102,7 @@ def kfold(
     fold = order.permutation(len(numbers))[group] % num_folds
     scores = np.array(
         [
-            _log_mean(refits.log_likelihood(posterior, fold != i))
+            _log_mean(refits.log_likelihood(posterior, fold != i, np.flatnonzero(fold == i)))
             for i, posterior in enumerate(refits.each([fold != i for i in range(num_folds)]))
         ]
     )
@@ -151,7 +156,9 @@ def leave_future_out(
     held_out, least = list[float](), np.inf
     for block, posterior in zip(blocks, refits.each(masks), strict=True):
         if refits.ties_rows:
-            each = np.stack([refits.log_likelihood(posterior, steps < i)[:, i] for i in block], 1)
+            each = np.stack(
+                [refits.log_likelihood(posterior, steps < i, [i])[:, i] for i in block], 1
+            )
         else:
             each = refits.log_likelihood(posterior, steps < block[0])[:, block]
         weights = np.cumsum(each, axis=1) - each
@@ -175,6 +182,12 @@ def leave_future_out(
 
 def _log_mean(values: np.ndarray) -> np.ndarray:
     return logsumexp(values, axis=0) - np.log(len(values))
+
+
+@compiled
+def _slopes(target: Target, rng_key: jax.Array) -> Position:
+    """The gradient of the log-likelihood at a starting point."""
+    return jax.grad(lambda x: target.log_density(x).log_likelihood)(target.init(rng_key))
 
 
 class _Refits:
@@ -223,23 +236,72 @@ class _Refits:
         for i, kept in enumerate(tqdm(masks, "folds", disable=not self._progress_bar)):
             args, kwargs = with_mask(self._model, *self._args, kept)
             key = jax.random.fold_in(self.rng_key, i)
-            yield fit(
+            posterior = fit(
                 self._model, key, *args, model_kwargs=kwargs, progress_bar=False, **self._options
             )
+            self._warn_of_unread_values(posterior)
+            yield posterior
 
-    def log_likelihood(self, posterior: Posterior, kept: np.ndarray) -> np.ndarray:
-        """The log density by draw and row. Where rows are tied, it is given those ``kept``."""
+    def _keeping(self, target: Target, kept: np.ndarray) -> Target:
+        arrays = target.call.arrays | {mask_name(self._model): jax.device_put(kept)}
+        return replace(target, call=replace(target.call, arrays=arrays))
 
-        def keeping(kept: np.ndarray) -> Target:
-            arrays = posterior.target.call.arrays | {mask_name(self._model): jax.device_put(kept)}
-            return replace(posterior.target, call=replace(posterior.target.call, arrays=arrays))
+    def _warn_of_unread_values(self, posterior: Posterior) -> None:
+        """Warns if the fit cannot give a left-out group's or step's latent values their prior."""
+        target, record = posterior.target, (posterior.members or [posterior])[0].record
+        sites = [target.structure.by_name[name] for name in target.layout.names]
+        names = [
+            site.name
+            for site in sites
+            if site.plates or site.is_scanned or site.family is dist.GaussianRandomWalk
+            if record.is_point or not (record.is_chain or site.family in _GAUSSIAN)
+        ]
+        if not names:
+            return
+        whole = self._keeping(target, np.ones(self.size, bool))
+        of_kept, of_all = jax.device_get([_slopes(x, self.rng_key) for x in (target, whole)])
+        if unread := [n for n in names if np.any((of_kept[n] == 0) & (of_all[n] != 0))]:
+            warnings.warn(
+                f"Only rows that are left out read some values of site {unread[0]!r}, and "
+                f"{posterior.method} cannot spread those over their prior, so the scores may be "
+                "far too low. Leave out `method`, or use a sampler.",
+                stacklevel=4,
+            )
 
-        whole, parts = keeping(np.ones(self.size, bool)), []
-        exact = tuple(site.name for site in whole.structure.processes("is_integrated"))
-        given = on_training_data(keeping(kept), None, exact)
+    def log_likelihood(
+        self, posterior: Posterior, kept: np.ndarray, wanted: Iterable[int] = ()
+    ) -> np.ndarray:
+        """The log density by draw and row. That of each ``wanted`` row is given those ``kept``."""
+        target, structure = posterior.target, posterior.target.structure
+        whole = self._keeping(target, np.ones(self.size, bool))
+        entries = sum(math.prod(structure.by_name[name].points) for name in target.likelihood)
+        if not structure.enumerated or entries == self.size:
+            exact = tuple(site.name for site in structure.processes("is_integrated"))
+            given = on_training_data(self._keeping(target, kept), None, exact)
+            return self._by_row(posterior, whole, given)
+
+        # A row's entries share classes, so they are scored together.
+        def in_order(own: Target) -> np.ndarray:
+            return self._by_row(posterior, own, replace(on_training_data(own), is_sequential=True))
+
+        names = [name for name in structure.enumerated if not structure.by_name[name].is_scanned]
+        differences, rows = {}, np.arange(self.size)
+        if tuple(by_row(target, names)) != structure.enumerated:  # They tie the rows too.
+            without = in_order(self._keeping(target, kept)).sum(1)
+            for i in wanted:
+                differences[i] = (
+                    in_order(self._keeping(target, kept | (rows == i))).sum(1) - without
+                )
+        found = in_order(whole)
+        for i, difference in differences.items():
+            found[:, i] = difference
+        return found
+
+    def _by_row(self, posterior: Posterior, target: Target, given: Forward) -> np.ndarray:
+        parts = []
         for share in shares(posterior, self.rng_key, None):
-            forward, vectors, key = share.lazily(on_training_data(whole))
-            points = Pointwise(whole, forward, vectors, key, share.lazily(given)[0])
+            forward, vectors, key = share.lazily(on_training_data(target))
+            points = Pointwise(target, forward, vectors, key, share.lazily(given)[0])
             each = [x.reshape(*x.shape[:2], -1).sum(2) for x in points.log_likelihood.values()]
             parts.append(np.sum(each, axis=0, dtype=float))
         self._counts = np.any([x.reshape(self.size, -1).any(1) for x in points.kept.values()], 0)

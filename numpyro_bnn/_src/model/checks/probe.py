@@ -108,6 +108,12 @@ def settle_start(target: T, doubtful: dict[str, np.ndarray]) -> T:
         raise fatal or errors[0]
     if doubtful and not _has_finite_gradient(target, target.params | position):
         raise non_finite_error(*next(iter(doubtful.items())))
+    if target.structure.enumerated and not _has_finite_gradient(target, target.params | position):
+        raise ModelError(
+            f"With the sites {list(target.structure.enumerated)} summed out, the density has no "
+            "finite gradient. If a class sets a parameter to the end of its range, such as a mean "
+            "of 0, add a small number like 1e-6 to it."
+        )
     again = jax.device_get(_log_probs(target, position, batch, jax.random.key(1)))
     for name, (log_prob, _) in results.items():
         if not target.is_random and not np.allclose(log_prob, again[name][0], rtol=1e-5, atol=1e-6):

@@ -141,7 +141,8 @@ class Noncentered:
     def of(cls, target: Target) -> "Noncentered":
         """The fully non-centred form of each site that has a latent scale."""
         sites = [target.structure.by_name[name] for name in target.layout.names]
-        usable = [s for s in sites if s.family in _FAMILIES and not (s.masked or s.process)]
+        usable = [s for s in sites if s.family in _FAMILIES]
+        usable = [s for s in usable if not (s.masked or s.process or s.is_reversed)]
 
         def priors(position: Position) -> dict[Any, Any]:
             terms = target.terms(position)

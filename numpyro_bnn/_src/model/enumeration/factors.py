@@ -1,5 +1,6 @@
 """Running a model under NumPyro's enumeration, and reading its sites as factors."""
 
+import copy
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -14,7 +15,7 @@ from numpyro import handlers
 from numpyro_bnn._src.model.enumeration.elimination import PREVIOUS, Factor, Plate, levels
 from numpyro_bnn._src.model.enumeration.tables import IMPOSSIBLE, Table
 from numpyro_bnn._src.model.errors import ModelError
-from numpyro_bnn._src.model.families import bounds, castable, unwrap
+from numpyro_bnn._src.model.families import bounds, castable, unwrap, with_base
 from numpyro_bnn._src.model.families.batches import joined
 from numpyro_bnn._src.model.weighting.jacobians import own_scale
 from numpyro_bnn._src.types import Message, Trace
@@ -22,6 +23,7 @@ from numpyro_bnn._src.types import Message, Trace
 #: Runs the model under a handler, and gives what the handler's context gave.
 Rerun = Callable[[Callable[[], AbstractContextManager[Trace]]], Trace]
 STEP = "_scan_current_index"  # Where NumPyro's `scan` tells a site its step.
+_LEAST_RATE = 1e-15  # Float32 holds the square of its inverse.
 _TIME = "_time"  # Begins NumPyro's name for the axis of a `scan`.
 
 
@@ -230,7 +232,16 @@ def _piece(name: str, message: Message, sizes: Mapping[str, int], depth: int) ->
                 )
             if shape[axis] != sizes[site]:
                 raise _indexing_error(name, site)
-    return _Piece(message, axes, shape)
+    return _Piece(message | {"fn": _with_positive_rates(message["fn"])}, axes, shape)
+
+
+def _with_positive_rates(fn: dist.Distribution) -> dist.Distribution:
+    """A class may switch a count's rate off, as in zero inflation. At 0 the gradient is NaN."""
+    base = copy.copy(unwrap(fn))
+    if not isinstance(base, dist.Poisson):
+        return fn
+    base.rate = jnp.maximum(base.rate, _LEAST_RATE)
+    return with_base(fn, base)
 
 
 def _indexing_error(name: str, site: str) -> ModelError:
@@ -261,6 +272,8 @@ def _check(reader: Reader, readers: Mapping[str, Reader], trace: Trace) -> None:
     """Refuses a site whose terms the sum cannot take."""
     name, site = reader.name, trace[reader.name]
     read = [readers[x.removeprefix(PREVIOUS)] for x in reader.sizes]
+    if site.get("is_reversed"):
+        raise ModelError(f"Site {name!r} cannot be summed in a reversed `scan`. Reverse the data.")
     subsampled = {x for x in site.get("plate_to_scale", ()) if x and trace[x]["declared"][1]}
     for other in read:
         if not all(x.plates <= other.plates or x.plates >= other.plates for x in read):

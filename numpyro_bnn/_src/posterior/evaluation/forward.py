@@ -65,6 +65,8 @@ class Forward:
         classes: The enumerated sites that are drawn given the training data.
         fitted: The call on that data, if there are any.
         future: What a forecast keeps and gives.
+        is_sequential: Whether a site that reads enumerated ones is given only what comes before
+            it, so that the densities multiply. Otherwise each entry is given all the others.
     """
 
     call: Call
@@ -81,11 +83,7 @@ class Forward:
     classes: tuple[str, ...] = field(default=(), metadata=_STATIC)
     fitted: Call | None = None
     future: Future | None = None
-
-    @property
-    def draws_sites(self) -> bool:
-        """Whether even one position gives many distributions, since some sites are drawn."""
-        return bool(self.grown or self.resampled or self.classes or self.future)
+    is_sequential: bool = field(default=False, metadata=_STATIC)
 
     def trace(
         self, vector: jax.Array, rng_key: jax.Array, processes: Processes | None = None
@@ -117,7 +115,7 @@ class Forward:
             handler = processes or Processes(self.noise, self.node)
             return run(self.call, choose, rng_key, None, dict(self.sizes), handler, None, fitted)
 
-        if not position:  # These are draws of the prior, which no data may inform.
+        if self.is_sequential or not position:  # No data may inform the draws of a prior.
             return once(choose)
         trace = with_classes(once, choose, rng_key, position.keys() - self.resampled, self.fresh)
         for name in self.classes:

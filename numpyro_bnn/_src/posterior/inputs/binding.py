@@ -23,6 +23,8 @@ from numpyro_bnn._src.posterior.evaluation.growth import by_row
 from numpyro_bnn._src.posterior.inputs.extension import (
     Names,
     covering,
+    given_shapes,
+    is_same,
     named_sites,
     with_room_for_indices,
 )
@@ -60,7 +62,7 @@ def bind_inputs(
     fitted = target.structure
     is_new = bool(args or kwargs) and site is not None and site not in _valid_names(fitted)
     chosen = Site(str(site), "deterministic", ()) if is_new else choose_site(fitted, site)
-    fresh = _aliases(fitted, chosen.name) if chosen.kind == "observed" else ()
+    fresh = aliases(fitted, chosen.name) if chosen.kind == "observed" else ()
     extend, resample = as_names(extend) or (), as_names(resample) or ()
 
     def covered(forward: Forward, structure: Structure, labels: tuple[str, ...]) -> Forward:
@@ -81,7 +83,7 @@ def bind_inputs(
     args, kwargs = without_labels(model, args, dict(kwargs or {}), sources)
     columns, enumerates = dict(target.columns), target.call.enumerates
     arguments = Arguments(model, args, kwargs, columns, target.as_given, enumerates=enumerates)
-    optional = tuple(alias for name in fitted.names("observed") for alias in _aliases(fitted, name))
+    optional = tuple(alias for name in fitted.names("observed") for alias in aliases(fitted, name))
     inspection, sizes = with_room_for_indices(
         lambda sizes: inspect_arguments(arguments, sizes, fresh, optional),
         plate_sizes(target, arguments, labels),
@@ -95,6 +97,12 @@ def bind_inputs(
     forward = covered(forward, inspection.structure, labels)
     if is_new:
         chosen = choose_site(inspection.structure, site)
+    if chosen.name in forward.classes and _observes_other_data(target, forward):
+        raise ModelError(
+            f"The classes of site {chosen.name!r} are kept from the fit, since they do not belong "
+            "to single rows, and new observed values would not inform them. For the classes of "
+            f"new data, pass `resample={list(forward.classes)}`."
+        )
     present = [name for name in fresh or (chosen.name,) if name in inspection.structure.by_name]
     if not present:
         raise ModelError(f"On these arguments the model has no site {chosen.name!r}.")
@@ -104,23 +112,32 @@ def bind_inputs(
     return Inputs(forward, chosen, doubtful)
 
 
-def _aliases(structure: Structure, name: str) -> tuple[str, ...]:
+def aliases(structure: Structure, name: str) -> tuple[str, ...]:
     """``obs_mask`` splits site "y" in two, and the model may run without its mask to predict."""
     stem = name.removesuffix("_observed")
     is_split = stem != name and f"{stem}_unobserved" in structure.by_name
     return (name, stem, f"{stem}_unobserved") if is_split else (name,)
 
 
+def _observes_other_data(target: Target, forward: Forward) -> bool:
+    """Whether the model is given observed values, on other arguments than those of the fit."""
+    old, new = target.call.data, forward.call.data
+    if all(name in old and is_same(x, old[name]) for name, x in new.items()):
+        return False
+    given = given_shapes(forward.call, dict(forward.sizes))
+    return any(name in given for name in target.structure.names("observed"))
+
+
 def _valid_names(structure: Structure) -> set[str]:
     names = structure.names("observed", "deterministic")
-    return {alias for name in names for alias in _aliases(structure, name)}
+    return {alias for name in names for alias in aliases(structure, name)}
 
 
 def choose_site(structure: Structure, name: str | None) -> Site:
     """The named site, or the one observed site."""
     observed = structure.names("observed")
     valid = [*observed, *structure.names("deterministic")]
-    if name is not None and name in _aliases(structure, f"{name}_observed"):
+    if name is not None and name in aliases(structure, f"{name}_observed"):
         name = f"{name}_observed"
     if name is None and len(observed) == 1:
         name = observed[0]
@@ -159,6 +176,17 @@ def plate_sizes(target: Target, arguments: Arguments, labels: tuple[str, ...]) -
         if lengths := [changed[name] for name in row_set.arrays if name in changed]:
             sizes |= dict.fromkeys(row_set.plates, lengths[0])
     return sizes
+
+
+def draws_sites(target: Target, inputs: Inputs) -> bool:
+    """Whether even one position gives many predictions, since some latent sites are drawn."""
+    forward, sites = inputs.forward, target.structure.by_name
+    fitted = sites.get(inputs.site.name, inputs.site)
+    is_summed = fitted.is_enumerated or all(
+        fitted.kind == "observed" and sites[n].shape == fitted.points and not sites[n].is_scanned
+        for n in target.structure.enumerated
+    )
+    return bool(forward.grown or forward.resampled or forward.classes or not is_summed)
 
 
 def row_arguments(target: Target, inputs: Inputs) -> tuple[str, ...]:

@@ -4,17 +4,22 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from numpyro.primitives import Messenger
 
 from numpyro_bnn._src.model.call import Call
 from numpyro_bnn._src.model.checks.indices import clamped
 from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.families.continuation import corner
-from numpyro_bnn._src.model.sites import Inspection, Site, Structure
+from numpyro_bnn._src.model.sites import Inspection, Site, Structure, fresh_draw
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.model.tempering import as_names
+from numpyro_bnn._src.model.tracing import run
 from numpyro_bnn._src.posterior.evaluation.forward import Forward, with_shared_classes
 from numpyro_bnn._src.posterior.evaluation.growth import by_row
+from numpyro_bnn._src.types import Message
 
 Names = str | Iterable[str]
 _REPARAMETERIZED = ("_decentered", "_base")  # How NumPyro's `reparam` names the latent site.
@@ -132,6 +137,33 @@ def begins_with(call: Call, training: Call, ignored: tuple[str, ...]) -> bool:
 def is_same(new: Any, old: Any) -> bool:
     """Whether an array has the values of one that was fitted, in the precision of that one."""
     return np.array_equal(np.asarray(new, old.dtype), old, equal_nan=True)
+
+
+class _Given(Messenger):
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        self.frozen, self.shapes = call.frozen, dict[str, tuple[int, ...]]()
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "control_flow":
+            for kind, data in msg["kwargs"]["substitute_stack"]:
+                if kind == "condition" and isinstance(data, Mapping):
+                    self.shapes |= {n: jnp.shape(x) for n, x in data.items() if x is not None}
+        elif msg["type"] == "sample" and msg["is_observed"]:
+            self.shapes.setdefault(msg["name"], jnp.shape(msg["value"]))
+
+
+def given_shapes(call: Call, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+    """The shape of each value that a call gives to an observed site."""
+    found = {}
+
+    def trace(call: Call) -> None:
+        handler = _Given(call)
+        run(handler, lambda s: fresh_draw(s) if s["type"] == "sample" else None, sizes=sizes)
+        found.update(handler.shapes)
+
+    jax.eval_shape(trace, call)
+    return found
 
 
 def _row_error(site: Site) -> ModelError:
