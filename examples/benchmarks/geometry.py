@@ -151,7 +151,6 @@ def main():
             print(
                 f"{name:24} {fit.__name__:6} {stats['diverging'].sum():4} divergences, "
                 f"ESS {ess:5.0f}, {1000 * ess / stats['num_steps'].sum():7.2f} in 1,000 gradients, "
-                f"acceptance {stats['accept_prob'].mean() if fit is ours else np.nan:.3f}, "
                 f"first value {values[..., 0].mean():.2f} +- {values[..., 0].std():.2f}, "
                 f"{seconds:.0f} s",
                 flush=True,

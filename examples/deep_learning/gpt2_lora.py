@@ -64,19 +64,21 @@ def main():
 
     held_loss = jax.jit(lambda params, frozen: loss(params, frozen, key, x_held, y_held)[0])
     optimizer = optax.adamw(_plain.schedule(options.rate, options.steps))
-    (trained, _), adamw_seconds = _plain.timed(
-        lambda: _plain.train(loss, params, frozen, optimizer, train, options.steps, BATCH)
-    )
-    posterior, seconds = _plain.timed(
-        lambda: bnn.fit(
-            model,
-            key,
-            *train,
-            method=bnn.methods.ivon(num_steps=options.steps),
-            batch_size=BATCH,
-            temperature=options.temperature,
-        )
-    )
+
+    def by_adamw(steps):
+        return _plain.train(loss, params, frozen, optimizer, train, steps, BATCH)[0]
+
+    def by_ivon(steps):
+        method, temperature = bnn.methods.ivon(num_steps=steps), options.temperature
+        return bnn.fit(model, key, *train, method=method, batch_size=BATCH, temperature=temperature)
+
+    def with_times(fit):
+        """The result and its seconds. Two more runs of unequal length time one step."""
+        result, first = _plain.timed(lambda: fit(options.steps))
+        short, long = (_plain.timed(lambda n=n: fit(n))[1] for n in (10, 70))
+        return result, {"seconds": first, "seconds a step": (long - short) / 60}
+
+    (trained, adamw_times), (posterior, ivon_times) = map(with_times, (by_adamw, by_ivon))
     prediction = posterior.predict(key, x_held, num_samples=4)
     losses = {
         "pretrained": float(held_loss(params, frozen)),
@@ -84,7 +86,8 @@ def main():
         "IVON": bnn.diagnostics.nll(prediction, y_held),
     }
     _plain.report("validation loss", losses)
-    _plain.report("seconds", {"AdamW": adamw_seconds, "IVON": seconds})
+    _plain.report("AdamW", adamw_times)
+    _plain.report("IVON", ivon_times)
     figure, ax = plt.subplots(figsize=(6, 2.5), layout="constrained")
     ax.bar_label(ax.barh(list(losses), list(losses.values())), fmt="%.3f", padding=3)
     ax.set(xlabel="validation loss, nats a token", xmargin=0.15)

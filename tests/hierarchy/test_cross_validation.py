@@ -120,8 +120,9 @@ def test_a_chain_of_classes_never_sees_its_future(key):
 
 @pytest.mark.slow
 def test_a_ready_made_network_on_minibatches_scores_as_on_new_rows(key):
-    x = RNG.normal(size=(600, 2))
-    y = np.where(x[:, 0] + RNG.logistic(size=600) / 2 > 0, "yes", "no")
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(600, 2))
+    y = np.where(x[:, 0] + rng.logistic(size=600) / 2 > 0, "yes", "no")
     options = {"method": methods.ivon("kron", num_steps=600), "batch_size": 100}
     model = bnn.models.classification(x, y, hidden=[8])
     result = kfold(model, key, x, y, num_folds=2, progress_bar=False, **options)

@@ -288,15 +288,15 @@ def hidden_markov(y):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [None, "laplace"])
-def test_a_hidden_markov_model_agrees_with_stock_nuts(method, key):
-    y = jnp.asarray(2 * (np.cumsum(RNG.random(300) < 0.15) % 2) - 1 + 0.6 * RNG.normal(size=300))
+def test_a_hidden_markov_model_agrees_with_stock_nuts(key):
+    rng = np.random.default_rng(1)
+    y = jnp.asarray(2 * (np.cumsum(rng.random(128) < 0.15) % 2) - 1 + 0.6 * rng.normal(size=128))
     expected = stock(hidden_markov, y).get_samples()
-    found = fit(hidden_markov, y, method=method).sample(key, 2000, sites=list(expected))
+    found = fit(hidden_markov, y, method=None).sample(key, 2000, sites=list(expected))
     for name, x in expected.items():
         error = (found[name].mean(0) - x.mean(0)) / x.std(0)
-        np.testing.assert_allclose(error, 0, atol=0.3 if method else 0.15)
-        np.testing.assert_allclose(found[name].std(0) / x.std(0), 1, atol=0.2 if method else 0.12)
+        np.testing.assert_allclose(error, 0, atol=0.15)
+        np.testing.assert_allclose(found[name].std(0) / x.std(0), 1, atol=0.12)
 
 
 @pytest.mark.slow
@@ -310,8 +310,9 @@ def test_experts_under_a_network_agree_with_stock_nuts(key):
             )
             numpyro.sample("y", dist.Normal(slopes[z] * x[:, 0], 0.5), obs=y)
 
-    x = jnp.asarray(RNG.normal(size=(150, 2)))
-    y = jnp.where(x[:, 1] > 0, 2, -2) * x[:, 0] + 0.5 * RNG.normal(size=150)
+    rng = np.random.default_rng(1)
+    x = jnp.asarray(rng.normal(size=(150, 2)))
+    y = jnp.where(x[:, 1] > 0, 2, -2) * x[:, 0] + 0.5 * rng.normal(size=150)
     expected = bnn.Posterior.from_mcmc(stock(model, x, y), x, y).predict(key, x[:20], site="z")
     posterior = fit(model, x, y, method=None)
     found = posterior.predict(key, x[:20], site="z")

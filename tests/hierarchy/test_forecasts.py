@@ -38,11 +38,12 @@ def fitted(method="laplace"):
 
 
 def simulated(history):
+    rng = np.random.default_rng(1)
     mean, precision = linear_posterior(np.stack([Y[1:-1], Y[:-2]], 1), Y[2:])
-    w = RNG.multivariate_normal(mean, np.linalg.inv(precision), 50_000).T
+    w = rng.multivariate_normal(mean, np.linalg.inv(precision), 50_000).T
     paths = list(history[-2:])
     for _ in range(6):
-        paths.append(w[0] * paths[-1] + w[1] * paths[-2] + 0.5 * RNG.normal(size=50_000))
+        paths.append(w[0] * paths[-1] + w[1] * paths[-2] + 0.5 * rng.normal(size=50_000))
     return np.array(paths[2:])
 
 
@@ -195,8 +196,9 @@ def test_the_fan_chart_continues_the_history(key):
 
 @pytest.mark.slow
 def test_a_ready_made_series_keeps_its_trend(key):
+    rng = np.random.default_rng(1)
     time = np.arange(100) / 8
-    y = 3 * time + np.sin(2 * np.pi * time) + 0.1 * RNG.normal(size=100)
+    y = 3 * time + np.sin(2 * np.pi * time) + 0.1 * rng.normal(size=100)
     model = bnn.models.gp_regression(time[:50], y[:50], kernel="spectral_mixture", num_components=2)
     prediction = fit(model, time[:50], y[:50], method="map").forecast(key, time, y[:50])
     assert bnn.diagnostics.rmse(prediction, y[50:]) < 0.3

@@ -16,7 +16,6 @@ from numpyro_bnn import methods
 from numpyro_bnn._src.fit.default import choose
 from numpyro_bnn._src.model.derived.noncentered import Evidence, Noncentered
 
-RNG = np.random.default_rng(0)
 EFFECTS, ERRORS = (
     np.array([28.0, 8, -3, 7, -1, 1, 18, 12]),
     np.array([15, 10, 16, 0.1, 9, 1, 10, 18]),
@@ -43,15 +42,16 @@ def every_kind():
 
 
 def test_the_coordinates_keep_the_density(key):
+    rng = np.random.default_rng(1)
     target = bnn.Target.from_model(every_kind, temperature=0.5, temper="posterior")
     form, layout = Noncentered.of(target), target.layout
     assert set(form.evidence) == set(layout.names) - {"scale", "center", "back"}
     factors = {
-        n: Evidence(*RNG.random((2, *x.shift.shape), "f4")) for n, x in form.evidence.items()
+        n: Evidence(*rng.random((2, *x.shift.shape), "f4")) for n, x in form.evidence.items()
     }
     form, vector = (
         Noncentered(factors, form.standard, form.scales),
-        RNG.normal(size=layout.size) / 2,
+        rng.normal(size=layout.size) / 2,
     )
 
     def centered(vector):

@@ -82,6 +82,7 @@ def test_a_plate_that_is_too_small_for_its_indices_grows(count, key):
 
 
 def test_nested_and_correlated_effects(key):
+    rng = np.random.default_rng(1)
     covariance = np.array([[1.0, 0.6], [0.6, 0.5]])
 
     def model(school, x, district, y=None):
@@ -93,7 +94,7 @@ def test_nested_and_correlated_effects(key):
             numpyro.sample("y", dist.Normal(own[school, 0] + own[school, 1] * x, 0.5), obs=y)
 
     district, school = np.array([0, 0, 0, 1, 1, 1, 2]), np.append(GROUP, NEW)
-    design = np.stack([np.ones(24), x := RNG.normal(size=24)], 1)
+    design = np.stack([np.ones(24), x := rng.normal(size=24)], 1)
     of_rows = district[school]
     whole = (of_rows[:, None] == of_rows) * (design @ design.T) + 0.25 * np.eye(24)
     whole += (school[:, None] == school) * (design @ covariance @ design.T)
@@ -167,12 +168,14 @@ def test_a_prior_that_cannot_be_extended_is_refused(key):
 
 
 def test_a_gp_is_conditioned_on_the_fitted_effects_when_those_are_resampled(key):
+    rng = np.random.default_rng(1)
+
     def model(x, group, y=None):
         with numpyro.plate("groups", 5):
             effect = numpyro.sample("effect", dist.Normal(0, 3))
         bnn.gp.marginal("y", bnn.gp.kernels.RBF(lengthscale=1.0), x, 0.5, y, mean=effect[group])
 
-    x, group = np.append(RNG.normal(size=20), [0.0, 0.5]), np.append(GROUP, [5, 5])
+    x, group = np.append(rng.normal(size=20), [0.0, 0.5]), np.append(GROUP, [5, 5])
     whole = np.exp(-((x[:, None] - x) ** 2) / 2) + 9 * (group[:, None] == group) + np.eye(22) / 4
     posterior = fit(model, x[:20], GROUP, Y, method="laplace")
     prediction = posterior.predict(key, x[20:], np.zeros(2, int), resample="groups")

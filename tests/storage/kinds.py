@@ -94,6 +94,14 @@ def clusters(y):
         numpyro.sample("y", dist.Normal(centers[classes], 0.5), obs=y[rows])
 
 
+def enumerated(x, y=None):
+    slopes = numpyro.sample("slopes", dist.Normal(np.array([0.0, 1.0]), 0.5).to_event(1))
+    with numpyro.plate("data", len(x)):
+        gate = dist.Bernoulli(logits=x[:, 1])
+        expert = numpyro.sample("expert", gate, infer={"enumerate": "parallel"})
+        numpyro.sample("y", dist.Normal(slopes[expert] * x[:, 0], 0.3), obs=y)
+
+
 def with_options(data, names, *, shape, link):
     """Arguments of each form: nested, text that is read while tracing, plain values, and code."""
     groups = np.unique(names, return_inverse=True)[1]
@@ -319,6 +327,10 @@ KINDS = {
     "multi_laplace": by(with_params, methods.ensemble(laplace("diag"), num_members=2)),
     "mean_field": by(factors, methods.mean_field(num_steps=30, families=FAMILIES)),
     "mean_field_local": by(clusters, methods.mean_field(num_steps=30), Y, kind={"new": ()}),
+    "enumerated": by(enumerated, laplace()),
+    "gp_series": built(
+        models.gp_regression, STEPS, Y, np.array([3.0, 30.0]), kernel="spectral_mixture"
+    ),
     "dropout": by(network, methods.mc_dropout(0.2, num_steps=100)),
     "binary": by(binary, methods.bayes_binn(num_steps=30)),
     "updated": Kind(gp_sparse, lambda model: updated(model, methods.von(num_steps=30))),

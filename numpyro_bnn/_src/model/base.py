@@ -21,7 +21,7 @@ from numpyro_bnn._src.model.processes.messages import Processes
 from numpyro_bnn._src.model.sites import (
     Structure,
 )
-from numpyro_bnn._src.model.start import network_scale, prior_scale, starting_value
+from numpyro_bnn._src.model.start import network_scale, noise_at_once, prior_scale, starting_value
 from numpyro_bnn._src.model.state.mode import Mode
 from numpyro_bnn._src.model.tracing import bijector, constraining, run
 from numpyro_bnn._src.options import fixed_key
@@ -417,6 +417,8 @@ class BaseTarget:
 def _start(target: BaseTarget, rng_key: jax.Array) -> tuple[Position, Position]:
     """Starting values and step scales of the latent and ``param`` sites."""
     fitted = constraining(target.params | target.start.values)
+    sites = [site for site in target.structure.sites if site.kind == "latent"]
+    noise = noise_at_once({s.name: s.free_shape for s in sites if not s.is_scanned}, rng_key)
 
     def choose(site: Message) -> Any:
         if (
@@ -424,7 +426,8 @@ def _start(target: BaseTarget, rng_key: jax.Array) -> tuple[Position, Position]:
             and site["name"] in target.start.shifts.keys() - target.start.values.keys()
         ):
             dispersion = target.start.dispersion * target.start.gains.get(site["name"], 1)
-            return starting_value(site, rng_key, dispersion, target.start.shifts[site["name"]])
+            shift = target.start.shifts[site["name"]]
+            return starting_value(site, rng_key, dispersion, shift, noise.get(site["name"]))
         return fitted(site)
 
     trace = run(target.call, choose, rng_key)

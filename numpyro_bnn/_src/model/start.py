@@ -2,6 +2,9 @@
 
 import math
 import zlib
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +16,8 @@ from numpyro_bnn._src.model.families import is_real, unwrap
 from numpyro_bnn._src.model.tracing import bijector
 from numpyro_bnn._src.runtime.noise import subkey
 from numpyro_bnn._src.types import Message
+
+_MANY_SITES = 8
 
 
 def network_scale(shape: tuple[int, ...]) -> float:
@@ -57,7 +62,7 @@ def prior_scale(fn: dist.Distribution) -> jax.Array:
 
 
 def starting_value(
-    site: Message, rng_key: jax.Array, dispersion: Any = 1.0, shift: Any = 0.0
+    site: Message, rng_key: jax.Array, dispersion: Any = 1.0, shift: Any = 0.0, noise: Any = None
 ) -> Any:
     """A constrained starting value for a latent site.
 
@@ -69,11 +74,9 @@ def starting_value(
         rng_key: One key for all the sites.
         dispersion: Multiplies the random part.
         shift: Is added in unconstrained space.
+        noise: The site's entry of `noise_at_once`, if it has one.
     """
-    rng_key, transform = (
-        subkey(rng_key, np.uint32(zlib.crc32(site["name"].encode()))),
-        bijector(site),
-    )
+    rng_key, transform = subkey(rng_key, _number(site["name"])), bijector(site)
     shape = site["kwargs"]["sample_shape"] + site["fn"].shape()
     hint = site["infer"].get("init")
     if site["fn"].support.is_discrete:
@@ -85,4 +88,22 @@ def starting_value(
     center = _center(site, shape)
     limit = network_scale(center.shape) * (1.0 if is_real(site["fn"]) else 0.3)
     width = jnp.minimum(prior_scale(site["fn"]), limit)
-    return transform(center + dispersion * width * jax.random.normal(rng_key, center.shape) + shift)
+    noise = jax.random.normal(rng_key, center.shape) if noise is None else noise
+    return transform(center + dispersion * width * noise + shift)
+
+
+def _number(name: str) -> np.uint32:
+    return np.uint32(zlib.crc32(name.encode()))
+
+
+def noise_at_once(shapes: Mapping[str, tuple[int, ...]], rng_key: jax.Array) -> dict[str, Any]:
+    """The noise of `starting_value` for many sites of one shape. Singly it compiles slowly."""
+    found: dict[str, Any] = {}
+    for shape, count in Counter(shapes.values()).items():
+        if count >= _MANY_SITES:
+            names = [name for name in shapes if shapes[name] == shape]
+            keys = jax.vmap(partial(subkey, rng_key))(np.array([*map(_number, names)]))
+            found |= zip(
+                names, jax.vmap(partial(jax.random.normal, shape=shape))(keys), strict=True
+            )
+    return found

@@ -204,9 +204,10 @@ def gradient_cost(target: Target) -> float:
 
 def position_shapes(target: Target, params: bool = False) -> Position:
     """The shapes and types of a position, with the ``param`` sites if ``params``."""
-    return jax.eval_shape(
-        lambda t: (t.params if params else {}) | t.init(jax.random.key(0)), target
-    )
+    layout, dtype = target.layout, jnp.result_type(float)
+    shapes = (jax.ShapeDtypeStruct(shape, dtype) for shape in layout.shapes)
+    latent = dict(zip(layout.names, shapes, strict=True))
+    return jax.eval_shape(lambda x: x, (target.params if params else {}) | latent)
 
 
 def moves(target: Target, read: Callable[[Position], Any], name: str | None = None) -> bool:

@@ -60,7 +60,10 @@ def is_numeric(leaf: Any) -> bool:
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
     """Computes real numbers even while an outer ``pmap`` or ``scan`` is being traced."""
-    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.core.eval_context())
+        if not jax.sharding.get_abstract_mesh().empty:  # Setting it needlessly would cost compiles.
+            stack.enter_context(jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())))
         yield
 
 

@@ -26,6 +26,7 @@ NUTS_COST = 1e6  # Up to this `gradient_cost`, NUTS is affordable as a default.
 _HIGHER = (0.95, 0.99, 0.999)  # The target acceptances after a run that has diverged.
 _PILOT_SKIPPED, _PILOT_KEPT = 50, 100  # The transitions of the run that learns the coordinates.
 _PILOT_DEPTH = 8  # It bounds that run's cost in poor coordinates.
+_FEW_SITES = 32  # More compile for so long that they are non-centred only after a divergence.
 _LONG = 40  # Trajectories of more steps on average are worth a mass matrix with correlations.
 
 
@@ -119,7 +120,9 @@ def nuts(
             learns_mass = may_learn_mass and bool(is_long or own.mass)
             return own.taught(target, earlier.distribution.values, learns_mass)  # type: ignore[union-attr]
 
-        form = Noncentered.of(target) if reparameterize else Noncentered({}, (), ())
+        as_written = Noncentered({}, (), ())
+        whole = Noncentered.of(target) if reparameterize else as_written
+        form = whole if len(whole.evidence) <= _FEW_SITES else as_written
         may_learn_mass = reparameterize and dense_mass is None and target.layout.size > DENSE_UP_TO
         own = ReparameterizedNUTS(sampler, accept, form)
         if form.evidence or may_learn_mass:
@@ -133,6 +136,7 @@ def nuts(
         for probability in higher:
             if not (before := posterior.sample_stats["diverging"].sum()):
                 break
+            own = own if own.form.evidence else replace(own, form=whole)
             own = replace(taught(own, posterior), target_accept_prob=probability)
             posterior = chains(own, schedule, runner)
             if posterior.sample_stats["diverging"].sum() > max(before / 2, num_steps / 50):

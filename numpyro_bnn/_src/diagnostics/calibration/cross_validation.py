@@ -269,7 +269,7 @@ class _Refits:
             )
 
     def log_likelihood(
-        self, posterior: Posterior, kept: np.ndarray, wanted: Iterable[int] = ()
+        self, posterior: Posterior, kept: np.ndarray, wanted: Iterable[Any] = ()
     ) -> np.ndarray:
         """The log density by draw and row. That of each ``wanted`` row is given those ``kept``."""
         target, structure = posterior.target, posterior.target.structure

@@ -40,9 +40,8 @@ def joined(join: Callable[[list[Any]], jax.Array], fns: list[Any], shapes: list[
         return of_parts([fn.base_dist for fn in fns], first.event_shape[:count]).to_event(count)
     if isinstance(first, dist.MaskedDistribution):
         count = first.event_dim - unwrap(first).event_dim
-        masks = [
-            jnp.ones(fn.shape()[: len(fn.batch_shape) + count], bool) & mask_of(fn) for fn in fns
-        ]
+        own: list[Any] = [(mask_of(fn), fn.shape()[: len(fn.batch_shape) + count]) for fn in fns]
+        masks = [jnp.broadcast_to(mask, shape) for mask, shape in own]
         inner = of_parts([unwrap(fn) for fn in fns], first.event_shape[:count])
         return inner.mask(of_arrays(masks, count)).to_event(count)
     if isinstance(first, dist.Delta):

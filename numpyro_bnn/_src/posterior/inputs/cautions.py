@@ -25,7 +25,7 @@ from numpyro_bnn._src.model.processes.messages import Processes
 from numpyro_bnn._src.model.rows.interaction import trace_rows
 from numpyro_bnn._src.model.rows.sets import findings
 from numpyro_bnn._src.model.sites import fresh_draw, inspect_call
-from numpyro_bnn._src.model.target import Target
+from numpyro_bnn._src.model.target import Target, position_shapes
 from numpyro_bnn._src.model.tracing import constraining, run
 from numpyro_bnn._src.options import fixed_key
 from numpyro_bnn._src.posterior.inputs.binding import Inputs
@@ -61,7 +61,9 @@ def without_noise(target: Target, inputs: Inputs) -> Inputs:
         def predicted(call: Call, position: Position) -> list[Any]:
             return _predicted(call, constraining(position), name, dict(forward.sizes))
 
-        return keys.draws(jax.make_jaxpr(predicted)(_abstract(call), _position(target)).jaxpr)
+        return keys.draws(
+            jax.make_jaxpr(predicted)(_abstract(call), position_shapes(target, True)).jaxpr
+        )
 
     if not is_random(forward.call):
         return inputs
@@ -89,13 +91,6 @@ def _remembered(target: Target, key: tuple[Any, ...], find: Callable[[], Any]) -
     if key not in known:
         known[key] = find()
     return known[key]
-
-
-def _position(target: Target) -> Position:
-    """The shapes of the latent and ``param`` sites."""
-    layout, dtype = target.layout, jnp.result_type(float)
-    shapes = (jax.ShapeDtypeStruct(shape, dtype) for shape in layout.shapes)
-    return target.params | dict(zip(layout.names, shapes, strict=True))
 
 
 def _abstract(call: Call) -> Call:
@@ -146,7 +141,9 @@ def _reads_itself(target: Target, name: str) -> bool:
     dtype = jnp.result_type(int if site.support == "discrete" else float)
     value = jax.ShapeDtypeStruct(site.shape, dtype)
     try:
-        jaxpr = jax.make_jaxpr(predicted)(value, _abstract(target.call), _position(target)).jaxpr
+        jaxpr = jax.make_jaxpr(predicted)(
+            value, _abstract(target.call), position_shapes(target, True)
+        ).jaxpr
     except Exception:  # The model's own code may raise anything on a value of another type.
         return False
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][0]
@@ -182,7 +179,7 @@ def _interaction(target: Target, name: str) -> str | None:
     for row_set in [x for x in sets if name in x.sites] or sets:
         size, of_set = row_set.size, partial(predicted, row_set)
         try:
-            found = trace_rows(of_set, size, target.call, _position(target)).dependence
+            found = trace_rows(of_set, size, target.call, position_shapes(target, True)).dependence
         except Exception:  # The model's own code may raise anything on other rows.
             continue
         if (worst := max(found, default=None)) and worst.reads == Reads.OTHER_ROWS:
@@ -248,7 +245,7 @@ def _matters(target: Target, name: str, argument: str) -> bool:
 
             return _predicted(partial(model, *args, **keywords), choose, name)
 
-        closed = jax.make_jaxpr(predicted)(_abstract(target.call), _position(target))
+        closed = jax.make_jaxpr(predicted)(_abstract(target.call), position_shapes(target, True))
         return fingerprint(jax.make_jaxpr(partial(inlined, closed))(closed.in_avals))
 
     try:
