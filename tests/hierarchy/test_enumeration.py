@@ -264,6 +264,21 @@ def test_classes_that_a_rows_entries_share(key):
     np.testing.assert_allclose(posterior.predict(key, y, resample="z").std, 5**0.5, rtol=0.05)
 
 
+@pytest.mark.arviz
+def test_a_model_of_param_sites_exports_its_classes_with_and_without_the_data(key):
+    def model(y):
+        gap = numpyro.param("gap", 5.0)
+        with numpyro.plate("data", len(y)):
+            z = numpyro.sample("z", dist.Bernoulli(0.3), infer=SUMMED)
+            numpyro.sample("y", dist.Normal(gap * z, 1), obs=y)
+
+    posterior = fit(model, np.array([0.0, 9.0, 11.0]), method="map")
+    data = bnn.to_arviz(posterior, key, groups=["posterior", "prior"], num_samples=500)
+    assert float(posterior.params["gap"]) == pytest.approx(10, abs=0.05)
+    np.testing.assert_array_equal(data.posterior["z"].mean(["chain", "draw"]), [0, 1, 1])
+    np.testing.assert_allclose(data.prior["z"].mean(["chain", "draw"]), 0.3, atol=0.08)
+
+
 def stock(model, *args):
     mcmc = MCMC(
         NUTS(model, init_strategy=init_to_median),

@@ -347,3 +347,22 @@ def test_a_classifier_that_separates_its_rows_keeps_its_confidence_and_gains_a_v
     posterior = fit(model, np.eye(3)[y], y, method=method, prior_scale="learn")
     nll = bnn.diagnostics.nll(posterior.predict(KEY, np.eye(3)[y]), y)
     assert 0.005 < nll < 0.15  # The weights alone have 0.0007.
+
+
+def test_the_advice_for_an_underconfident_laplace_on_kept_weights_helps():
+    y, w = np.arange(60) % 6, 8 * np.eye(6, dtype="f4")
+
+    def model(x, y=None):
+        numpyro.sample("y", dist.Categorical(logits=x @ nn.parameters("net", {"w": w})["w"]), obs=y)
+
+    def advice(scale):
+        posterior = fit(
+            model, np.eye(6)[y], y, method=methods.laplace(start="init"), prior_scale=scale
+        )
+        return [
+            x.advice for x in bnn.diagnose(posterior, KEY).problems if x.code == "underconfident"
+        ]
+
+    (found,) = advice(30.0)
+    assert 'prior_scale="learn"' in found and "temperature" not in found
+    assert advice("learn") == []

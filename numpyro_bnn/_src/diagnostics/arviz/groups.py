@@ -116,7 +116,9 @@ class Groups:
         if groups and (flat := _flat_priors(target)):
             self.undrawn.update(dict.fromkeys(groups, f"site {flat[0]!r} has a flat prior"))
             return
-        forward = partial(Forward, target.call, target.params, None, Layout((), ()))
+        forward = partial(
+            Forward, target.call, target.params, None, Layout((), ()), is_sequential=True
+        )
         for span in self._spans(count):
             keys = partial(chunks.keys_of, total=count, span=span)
             vectors, found = np.zeros((span.stop - span.start, 0)), {}

@@ -169,9 +169,16 @@ def _check_confidence(
         line = 'prior_scale="learn", ' * has_fixed_prior + 'temperature="learn"'
         # A colder likelihood moves the mode of separable rows, and leaves its curvature as low.
         line += ', temper="posterior"' * posterior.record.is_linearized
+        advice = f"Pass `{line}` to `fit`."
+        if posterior.record.is_linearized and posterior.history is None:
+            # The weights were kept, and have seen any rows that a search for T would hold out.
+            value = '`prior_scale="learn"`' if has_fixed_prior else "a smaller `prior_scale`"
+            advice = (
+                f"Pass {value} to `fit`. If this remains, the network is itself underconfident."
+            )
         findings.flag(
             "underconfident",
             f"The fit is right on {is_right.mean():.0%} of the rows, but its mean confidence is "
             f"only {confidence.mean():.0%}.",
-            f"Pass `{line}` to `fit`.",
+            advice,
         )

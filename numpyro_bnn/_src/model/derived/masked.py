@@ -30,8 +30,8 @@ class _mask_rows(handlers.substitute):
         self._sites, self._kept, self._is_in_process = sites, jnp.asarray(kept), False
 
     def process_message(self, msg: Message) -> None:
-        if msg["type"] == "process":
-            self._is_in_process = msg["args"][0] in self._sites
+        if msg["type"] == "process":  # Its name lacks the prefix of any `scope`.
+            self._is_in_process = any(name.endswith(msg["args"][0]) for name in self._sites)
         elif msg["type"] == "inspect" and self._is_in_process:  # An exact GP asks for its mask.
             handlers.mask(mask=self._kept).process_message(msg)
         super().process_message(msg)

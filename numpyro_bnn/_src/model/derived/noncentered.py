@@ -210,7 +210,8 @@ class Noncentered:
             return constraining({name: given.loc + offset})(site)
 
         trace = run(replace(target.call, enumerates=False), choose)
-        found = {name: trace[f"<{name}>"]["value"] for name in names}
+        noted = {key.rpartition("<")[2]: x for key, x in trace.items()}  # `scope` adds a prefix.
+        found = {name: noted[f"{name}>"]["value"] for name in names}
         free, offsets, log_dets = ({name: x[i] for name, x in found.items()} for i in range(3))
         return coordinates | free, offsets, sum(map(jnp.sum, log_dets.values()), total)
 

@@ -66,7 +66,8 @@ class Forward:
         fitted: The call on that data, if there are any.
         future: What a forecast keeps and gives.
         is_sequential: Whether a site that reads enumerated ones is given only what comes before
-            it, so that the densities multiply. Otherwise each entry is given all the others.
+            it, so that the densities multiply, and the classes come from their prior. Otherwise
+            each entry is given all the others, and the classes are given the data.
     """
 
     call: Call
@@ -115,7 +116,7 @@ class Forward:
             handler = processes or Processes(self.noise, self.node)
             return run(self.call, choose, rng_key, None, dict(self.sizes), handler, None, fitted)
 
-        if self.is_sequential or not position:  # No data may inform the draws of a prior.
+        if self.is_sequential:
             return once(choose)
         trace = with_classes(once, choose, rng_key, position.keys() - self.resampled, self.fresh)
         for name in self.classes:
