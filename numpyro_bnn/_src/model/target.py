@@ -104,13 +104,11 @@ class Target(BaseTarget):
             arguments = Arguments(model, args, model_kwargs, enumerates="discrete" not in admits)
             inspection = inspect_arguments(arguments)
             structure, doubtful = inspection.structure, check_data(inspection)
-            for site in structure.sites:
-                if (
-                    site.kind == "latent"
-                    and site.support == "discrete"
-                    and "discrete" not in admits
-                ):
-                    raise discrete_error(site.name, "use `methods.mean_field` or ")
+            discrete = [
+                s for s in structure.sites if s.kind == "latent" and s.support == "discrete"
+            ]
+            if discrete and "discrete" not in admits:
+                raise discrete_error(discrete[0].name, "use `methods.mean_field` or ")
             warn_of_rounding(arguments.data, inspection)
             check_indices(inspection)
             if structure.processes():
@@ -121,7 +119,7 @@ class Target(BaseTarget):
                     "of a `scan` that lies under `scope`."
                 )
             target = cls(
-                call=inspection.call,
+                call=replace(inspection.call, enumerates=not discrete),  # As `load` finds it.
                 temperature=np.ones((), jnp.result_type(float)),
                 params={},
                 start=Start(dict.fromkeys(structure.names("latent"), np.float32(0))),
