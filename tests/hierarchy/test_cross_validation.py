@@ -87,6 +87,7 @@ def test_each_step_is_scored_given_those_before_it(model, key):
 
 @pytest.mark.arviz
 @pytest.mark.parametrize("score", [kfold, leave_future_out])
+@pytest.mark.slow
 def test_arviz_compares_the_scores(score, key):
     results = {
         name: score(line, key, x, 4 * X, **QUIET) for name, x in {"no": 0 * X, "yes": X}.items()
@@ -147,12 +148,14 @@ def test_the_entries_of_a_row_are_scored_together(is_shared, key):
     np.testing.assert_allclose(pointwise(result), logsumexp(before + each, axis=1), atol=0.01)
 
 
+@pytest.mark.slow
 def test_a_point_estimate_of_a_group_that_is_left_out_warns(key):
     options = {"method": methods.map_estimate(), "progress_bar": False}
     with pytest.warns(UserWarning, match="site 'effect'.*far too low"):
         kfold(grouped, key, X, Y, num_folds=2, groups=GROUP, **options)
 
 
+@pytest.mark.slow
 def test_too_long_a_block_warns_and_more_folds_help(key):
     y = 8 * np.sin(np.arange(12.0))
     with pytest.warns(UserWarning, match="Raise `num_folds`; at 6"):

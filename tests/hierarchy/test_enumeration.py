@@ -96,10 +96,10 @@ def at_point(target, position):
     return bnn.Posterior(target, bnn.Draws(target.layout.ravel(position)[None, None]), kind="point")
 
 
-SLOW = [pytest.param(x, marks=pytest.mark.slow) for x in (two_chains, change_point)]
+SLOW = [pytest.param(x, marks=pytest.mark.slow) for x in (nested, two_chains, change_point)]
 
 
-@pytest.mark.parametrize("model", [mixture, chain, nested, *SLOW])
+@pytest.mark.parametrize("model", [mixture, chain, *SLOW])
 def test_the_density_the_classes_and_their_joint_draws(model, key):
     y = jnp.array([0.3, -1.2, 2.5, 1.4, -0.2])
     target = bnn.Target.from_model(model, y)
@@ -120,6 +120,7 @@ def test_the_density_the_classes_and_their_joint_draws(model, key):
 
 @pytest.mark.arviz
 @pytest.mark.parametrize("model", [mixture, chain])
+@pytest.mark.slow
 def test_each_point_is_given_all_the_others_for_loo(model, key):
     y = jnp.array([0.3, -1.2, 2.5, 1.4])
     target, values = bnn.Target.from_model(model, y), {"means": jnp.array([-20.0, 1.0])}
@@ -176,6 +177,7 @@ def test_a_temperature_and_minibatches_weight_the_summed_out_rows(method, key):
     assert_on_grid(posterior, key, 2.0, 0.25)
 
 
+@pytest.mark.slow
 def test_a_plate_that_subsamples_scales_outside_the_sum(key):
     def model(y):
         own = means()
@@ -202,6 +204,7 @@ def test_the_classes_and_the_density_of_new_rows_survive_saving(key, tmp_path):
     assert codes(posterior, key) == set()
 
 
+@pytest.mark.slow
 def test_new_rows_keep_what_the_fit_has_learned_of_a_shared_class(key):
     def model(x, y=None):
         noise = numpyro.sample("noise", dist.LogNormal(0, 0.01))
@@ -217,6 +220,7 @@ def test_new_rows_keep_what_the_fit_has_learned_of_a_shared_class(key):
         fit(model, ROWS, -ROWS, method="ivon", batch_size=20)
 
 
+@pytest.mark.slow
 def test_a_forecast_goes_on_from_the_last_state(key):
     def model(steps, y=None):
         own = numpyro.sample("own", dist.Normal(jnp.array([-5.0, 5.0]), 0.01).to_event())
@@ -233,6 +237,7 @@ def test_a_forecast_goes_on_from_the_last_state(key):
     np.testing.assert_allclose(posterior.forecast(key, 7).mean, expected, atol=0.45)
 
 
+@pytest.mark.slow
 def test_a_class_that_switches_a_rate_off(key):
     def model(y, family):
         rate = numpyro.sample("rate", dist.LogNormal(0, 10))
@@ -249,6 +254,7 @@ def test_a_class_that_switches_a_rate_off(key):
     bnn.Target.from_model(model, y, lambda mean: dist.NegativeBinomial2(mean + 1e-6, 5.0))
 
 
+@pytest.mark.slow
 def test_classes_that_a_rows_entries_share(key):
     def model(y):
         noise = numpyro.sample("noise", dist.LogNormal(0, 1e-3))
@@ -265,6 +271,7 @@ def test_classes_that_a_rows_entries_share(key):
 
 
 @pytest.mark.arviz
+@pytest.mark.slow
 def test_a_model_of_param_sites_exports_its_classes_with_and_without_the_data(key):
     def model(y):
         gap = numpyro.param("gap", 5.0)

@@ -62,6 +62,7 @@ def test_an_autoregression(method, key):
     assert set(bnn.diagnostics.scores(prediction, paths[:, 0])) >= {"nll", "crps", "coverage"}
 
 
+@pytest.mark.slow
 def test_an_autoregression_goes_on_from_any_history(key):
     paths = simulated(history := np.append(Y, [9.0, 10.0]))
     prediction = fitted().forecast(key, history, model_kwargs=AHEAD)
@@ -113,6 +114,7 @@ def test_a_local_level_in_a_scan(method, key):
 
 
 @pytest.mark.parametrize("labels", [(), (Y,)])
+@pytest.mark.slow
 def test_a_local_level_as_a_random_walk(labels, key):
     mean, covariance = by_kalman_filter()
     posterior = fit(walking_level, np.arange(30), Y, method="laplace")
@@ -122,6 +124,7 @@ def test_a_local_level_as_a_random_walk(labels, key):
         posterior.forecast(key, np.arange(30, 66), *labels)
 
 
+@pytest.mark.slow
 def test_a_series_with_gaps_and_several_rows_in_a_step(key):
     def model(month, y=None):
         level = numpyro.sample("level", dist.GaussianRandomWalk(1.0, int(month.max()) + 1))
@@ -136,6 +139,7 @@ def test_a_series_with_gaps_and_several_rows_in_a_step(key):
     np.testing.assert_allclose(posterior.forecast(key, month).mean, mean[:4], atol=0.15)
 
 
+@pytest.mark.slow
 def test_an_exact_gp_draws_whole_paths(key):
     def model(time, y=None):
         mean = numpyro.sample("mean", dist.Normal(0, 2))
@@ -149,6 +153,7 @@ def test_an_exact_gp_draws_whole_paths(key):
     assert_matches(posterior.forecast(key, time, Y), gain @ Y, covariance, key)
 
 
+@pytest.mark.slow
 def test_series_side_by_side_with_their_steps_last(key):
     def model(steps, y=None):
         with numpyro.plate("series", 2):

@@ -70,6 +70,7 @@ def test_a_point_estimate_still_draws_its_new_groups(key):
 
 
 @pytest.mark.parametrize("count", [lambda group: 5, lambda group: len(np.unique(group))])
+@pytest.mark.slow
 def test_a_plate_that_is_too_small_for_its_indices_grows(count, key):
     def model(group, y=None):
         centred(group, count(group), y)
@@ -81,6 +82,7 @@ def test_a_plate_that_is_too_small_for_its_indices_grows(count, key):
     assert_matches(posterior.predict(key, NEW, extend="effect"), *exact(NEW), key)
 
 
+@pytest.mark.slow
 def test_nested_and_correlated_effects(key):
     rng = np.random.default_rng(1)
     covariance = np.array([[1.0, 0.6], [0.6, 0.5]])
@@ -167,6 +169,7 @@ def test_a_prior_that_cannot_be_extended_is_refused(key):
         fit(model, GROUP, 5, Y, method="map").predict(key, NEW, 7, extend="effect")
 
 
+@pytest.mark.slow
 def test_a_gp_is_conditioned_on_the_fitted_effects_when_those_are_resampled(key):
     rng = np.random.default_rng(1)
 
