@@ -152,6 +152,7 @@ def test_the_refusals_name_what_to_pass(key):
     for args, options, message in [
         ((NEW, 7), {}, "`extend='effect'`.*`resample='effect'`"),
         ((NEW, 5), {}, "index 5.*`extend`"),
+        ((np.array([1, -99]), 5), {"extend": "groups"}, "index -99"),
         ((NEW[:1], 3), {"extend": "groups"}, "count those of the fit"),
         ((NEW, 7), {"extend": "group"}, r"neither a latent site nor a plate.*\['groups'\]"),
         ((NEW, 7), {"extend": "groups", "resample": "effect"}, "both"),

@@ -43,7 +43,8 @@ def choose(target: Target, batch_size: int | None) -> tuple[Method, Target]:
     if batch_size is None:
         cost = math.inf if target.training else gradient_cost(target)  # They need a fixed density.
         is_small = 0 < size <= _NUTS_SIZE and cost <= NUTS_COST
-        if cost < math.inf and not is_network(target) and (is_small or _is_cheap_hierarchy(target)):
+        suits_nuts = not is_network(target) if is_small else _is_cheap_hierarchy(target)
+        if suits_nuts:
             return nuts(), target
         if size > 0 and cost <= MCLMC_COST:
             return _mclmc(target), target
@@ -62,7 +63,9 @@ def _is_cheap_hierarchy(target: Target) -> bool:
     if not traced or target.structure.processes() or not 0 < size <= _HIERARCHY_SIZE:
         return False
     cost = traced.multiplications + _COST_A_ROW * target.num_observations
-    return cost <= NUTS_COST and not target.call.sources and bool(Noncentered.of(target).evidence)
+    if cost > NUTS_COST or target.training or target.call.sources:
+        return False
+    return not is_network(target) and bool(Noncentered.of(target).evidence)
 
 
 def _suits_factors(target: Target) -> bool:

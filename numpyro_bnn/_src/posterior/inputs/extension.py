@@ -34,8 +34,7 @@ def named_sites(option: str, names: Names, structure: Structure) -> tuple[str, .
     """The sites that an option names: by their own names, or by those of their plates."""
     sites, found = random_sites(structure), list[str]()
     for name in as_names(names) or ():
-        aliases = [name, *(f"{name}{suffix}" for suffix in _REPARAMETERIZED)]
-        own = [s.name for s in sites if s.name in aliases]
+        own = [s.name for s in sites if name in _spellings(s.name)]
         if not (own := own or [s.name for s in sites if name in (*s.plates, *s.dims)]):
             plates = list(dict.fromkeys(plate for site in sites for plate in site.plates))
             raise ValueError(
@@ -57,12 +56,12 @@ def with_room_for_indices(
     A model may write the number of its groups as a constant, or count those that it is given.
     """
     sizes, inspection, named = dict(sizes), inspect(sizes), set(as_names(names) or ())
-    sites = [s for s in random_sites(fitted) if named & {s.name, *s.plates, *_stems(s.name)}]
+    sites = [s for s in random_sites(fitted) if named & {*s.plates, *_spellings(s.name)}]
     for plate in fitted.plates:
         if plate.name in sizes or not any(plate.name in site.plates for site in sites):
             continue
         size = next((x.size for x in inspection.structure.plates if x.name == plate.name), 0)
-        while beyond := [x for x in clamped(inspection) if x.length == size]:
+        while beyond := [x for x in clamped(inspection) if x.length == size <= x.value]:
             data = inspection.call.data
             indices = [np.max(data[name]) for x in beyond for name in x.sources if name in data]
             size = sizes[plate.name] = int(max(plate.size - 1, beyond[0].value, *indices)) + 1
@@ -70,8 +69,9 @@ def with_room_for_indices(
     return inspection, sizes
 
 
-def _stems(name: str) -> list[str]:
-    return [name.removesuffix(suffix) for suffix in _REPARAMETERIZED]
+def _spellings(name: str) -> list[str]:
+    """A latent site's name, and that of the site which `reparam` has replaced by it."""
+    return [name, *(name.removesuffix(suffix) for suffix in _REPARAMETERIZED)]
 
 
 def covering(
