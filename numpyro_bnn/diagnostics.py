@@ -14,10 +14,17 @@ from numpyro_bnn._src.diagnostics.calibration.metrics import (
     scores,
 )
 from numpyro_bnn._src.diagnostics.calibration.sbc import Calibration, sbc
+from numpyro_bnn._src.diagnostics.calibration.survival import concordance, integrated_brier
 from numpyro_bnn._src.diagnostics.calibration.temperature import TemperatureSweep, learn_temperature
 from numpyro_bnn._src.diagnostics.convergence.diagnose import diagnose
 from numpyro_bnn._src.diagnostics.convergence.processes import learned_covariance
 from numpyro_bnn._src.diagnostics.generalization.certificate import Certificate, pac_bayes
+from numpyro_bnn._src.diagnostics.generalization.columns import (
+    ColumnEffect,
+    ColumnImportance,
+    column_effect,
+    column_importance,
+)
 from numpyro_bnn._src.diagnostics.generalization.dimension import (
     Spectrum,
     contraction,
@@ -42,6 +49,8 @@ __all__ = [
     "Calibration",
     "Certificate",
     "ClassCorrelation",
+    "ColumnEffect",
+    "ColumnImportance",
     "Curve",
     "Information",
     "Problem",
@@ -55,6 +64,9 @@ __all__ = [
     "choose_scale",
     "class_correlation",
     "class_dominance",
+    "column_effect",
+    "column_importance",
+    "concordance",
     "contraction",
     "coverage",
     "crps",
@@ -63,6 +75,7 @@ __all__ = [
     "effective_dimension",
     "empirical_ntk",
     "expected_information",
+    "integrated_brier",
     "kfold",
     "learn_temperature",
     "learned_covariance",

@@ -5,11 +5,13 @@ Each function takes training data as arrays, lists or data frames, and returns a
 own units and labels.
 """
 
-from numpyro_bnn._src.models.classification import classification
 from numpyro_bnn._src.models.garch import garch
 from numpyro_bnn._src.models.gp_classification import gp_classification
 from numpyro_bnn._src.models.gp_regression import gp_regression
-from numpyro_bnn._src.models.regression import regression
+from numpyro_bnn._src.models.networks.classification import classification
+from numpyro_bnn._src.models.networks.ordinal import ordinal
+from numpyro_bnn._src.models.networks.regression import regression
+from numpyro_bnn._src.models.networks.survival import survival
 from numpyro_bnn._src.models.volatility import volatility
 
 __all__ = [
@@ -17,6 +19,8 @@ __all__ = [
     "garch",
     "gp_classification",
     "gp_regression",
+    "ordinal",
     "regression",
+    "survival",
     "volatility",
 ]

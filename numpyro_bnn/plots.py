@@ -17,9 +17,12 @@ from numpyro_bnn._src.plots.predictions import entropy_map, predictive_bands
 from numpyro_bnn._src.plots.priors import class_correlation, prior_draws, scale_sweep
 from numpyro_bnn._src.plots.ranks import ranks
 from numpyro_bnn._src.plots.rows import expected_information, sensitivity
+from numpyro_bnn._src.plots.tables import column_effect, column_importance, survival_curves
 
 __all__ = [
     "class_correlation",
+    "column_effect",
+    "column_importance",
     "covariance",
     "curve_loss",
     "entropy_map",
@@ -33,6 +36,7 @@ __all__ = [
     "scale_sweep",
     "sensitivity",
     "spectrum",
+    "survival_curves",
     "temperature_sweep",
     "training_trace",
     "validation_history",

@@ -10,6 +10,8 @@ ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # A user who passes one of their modules has the library. Each is imported inside a function.
 OPTIONAL = {"equinox", "flax", "keras"}
+# Only the module of that name imports it.
+EXTRAS = {"sklearn"}
 # ArviZ 1.x is made of this and two more packages.
 PARTS = {"arviz_stats"}
 # xarray imports these itself, to write netCDF files.
@@ -32,7 +34,7 @@ def imported():
 
 
 def test_the_dependencies_are_what_is_imported():
-    assert imported() - OPTIONAL - PARTS == names(PROJECT["dependencies"]) - ENGINES
+    assert imported() - OPTIONAL - EXTRAS - PARTS == names(PROJECT["dependencies"]) - ENGINES
     assert names(PROJECT["optional-dependencies"]["test"]) >= OPTIONAL
 
 

@@ -24,7 +24,7 @@ LAYERS = [
     {"algorithms"},
     {"fit", "storage"},
     {"diagnostics"},
-    {"plots"},
+    {"plots", "sklearn"},
 ]
 ROOT = Path(numpyro_bnn.__file__).parent
 MOST_FILES = 15
@@ -63,7 +63,7 @@ def test_imports_go_downward_and_inference_knows_no_layers():
         own = name.split(".")[2]
         for other in imports(name):
             part = other.split(".")[2] if other in SOURCE else None
-            is_hidden = part in ("nn", "gp") and own not in ("gp", "models")
+            is_hidden = part in ("nn", "gp") and own not in ("gp", "models", "sklearn")
             if part != own and (part is None or level[part] >= level[own] or is_hidden):
                 wrong.append(f"{name} imports {other}")
     assert wrong == []
@@ -86,7 +86,8 @@ import sys, jax, numpyro
 before = dict(jax.config.values)
 import numpyro_bnn
 assert before.items() <= jax.config.values.items()
-assert not {"arviz", "matplotlib", "flax", "equinox", "keras", "pandas"} & set(sys.modules)
+heavy = {"arviz", "matplotlib", "flax", "equinox", "keras", "pandas", "sklearn"}
+assert not heavy & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # Fails if a backend has started.
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -57,8 +57,11 @@ def public_api(module=numpyro_bnn, prefix=""):
 
 # Defaults that have improved. Every call that leaves them out still works.
 IMPROVED = {
+    "mcmc.SGHMC": {"momentum_decay"},
+    "methods.sghmc": {"momentum_decay"},
     "methods.nuts": {"target_accept_prob"},
     "models.classification": {"hidden"},
+    "models.regression": {"noise"},
     "optim.ivon": {"beta2"},
 }
 CURRENT = dict(public_api())

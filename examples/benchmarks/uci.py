@@ -1,8 +1,8 @@
-"""The default model and the default `fit` on five UCI regression sets, with no options set.
+"""The default model and the default `fit` on six UCI regression sets, with no options set.
 
-The data folder holds `uci/<name>.npz` with `x`, `y` and `test_rows`: the twenty 90/10 splits of
-Hernández-Lobato and Adams. With `--nuts`, NumPyro's NUTS then runs on the same model, one chain on
-each core, for ten times as long as the default fit took.
+The data folder holds `uci/<name>.npz` with `x`, `y` and `test_rows`: the 90/10 splits of
+Hernández-Lobato and Adams, which are twenty, or five for protein. With `--nuts`, NumPyro's NUTS
+then runs on the same model, one chain on each core, for ten times as long as the default fit took.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from numpyro.infer import NUTS, init_to_value
 
 import numpyro_bnn as bnn
 
-NAMES = ("concrete", "energy", "yacht", "wine-red", "kin8nm")
+NAMES = ("concrete", "energy", "yacht", "wine-red", "kin8nm", "protein")
 COLUMNS = ("log-lik", "RMSE", "90% cover", "seconds")
 
 
@@ -94,7 +94,8 @@ def main():
     print(f"jax {jax.__version__}\n{'':14}" + "".join(f"{name:>11}" for name in COLUMNS))
     for name in options.sets:
         rows = []
-        for split in range(options.first, options.first + options.splits):
+        count = len(np.load(options.data / "uci" / f"{name}.npz")["test_rows"])
+        for split in range(count)[options.first :][: options.splits]:
             data = load(options.data, name, split)
             rows.append(timed_row(f"{name} {split}", default_fit, data, split))
             if options.nuts:

@@ -1,12 +1,16 @@
 """The ready-made models take data as it comes, or say what is wrong with it."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pandas as pd
 import pytest
 
-from numpyro_bnn.models import classification, regression
+from numpyro_bnn import models
+from numpyro_bnn.models import classification
 
+regression = partial(models.regression, hidden=())
 RNG = np.random.default_rng(0)
 X, Y = RNG.integers(0, 9, size=(6, 4)).astype(float), RNG.normal(size=6)
 FRAME = pd.DataFrame(X, columns=list("abcd"))
@@ -101,15 +105,13 @@ def test_kinds_of_labels(y):
 @pytest.mark.parametrize(
     ("x", "y", "message"),
     [
-        (with_value(X, ([3, 5], 1), np.nan), Y, "x has nan in row 3, column 1"),
+        (X, with_value(Y, 3, np.nan), "y has nan in row 3"),
         (FRAME.assign(c=with_value(Y, 2, np.inf)), Y, "x has inf in row 2, column 'c'"),
         (with_value(X, 4, 1e300), Y, "row 4.*finite float32"),
         (X, with_value(Y, 4, -np.inf), "y has -inf in row 4"),
         (X, np.ma.masked_array(Y, INDICES == 2), "y has None in row 2"),
-        (FRAME.assign(b=pd.array([1, None] * 3, dtype="Int64")), Y, "row 1, column 'b'"),
-        (FRAME.assign(b=WORDS), Y, "x has 'dog' in row 0, column 'b'"),
-        (FRAME.assign(b=pd.date_range("2020", periods=6)), Y, "row 0, column 'b'.*dates"),
-        ([[1, 2], [3, "4"]], Y[:2], "x has '4' in row 1, column 1"),
+        (FRAME.assign(b=[[1]] * 6), Y, r"Column 'b' of x has \[1\] in row 0"),
+        (FRAME.assign(b=1j * Y), Y, "Column 'b' of x .* not a real number"),
         ([[1, 2], [3]], Y[:2], "x must have rows of one length"),
         (X[:0], Y[:0], "x has no rows"),
         (FRAME[:0], Y[:0], "x has no rows"),
@@ -122,8 +124,9 @@ def test_kinds_of_labels(y):
     ],
 )
 def test_bad_training_data_is_refused(x, y, message):
-    with pytest.raises(ValueError, match=message):
-        regression(x, y)
+    for build in (regression, models.regression):
+        with pytest.raises(ValueError, match=message):
+            build(x, y)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +159,7 @@ def classifier():
         (FRAME.assign(e=1), None, r"extra columns \['e'\]"),
         (X[:, :3], None, r"x has shape \(6, 3\).*\(4,\)"),
         (X[0], None, r"x\[None\]"),
-        (with_value(X, (1, 3), np.nan), None, "row 1, column 'd'"),
+        (with_value(X, (1, 3), np.inf), None, "row 1, column 'd'"),
         (X, with_value(INDICES, 4, -1), "label -1 in row 4"),
         (X, with_value(INDICES, 5, 3), "label 3 in row 5"),
         (X, WORDS, "label 'dog' in row 0"),

@@ -41,6 +41,31 @@ def table(x):
     return pd.DataFrame(x * [1, 50] + [0, 1e6], columns=["age", "größe"])
 
 
+def mixed(x):
+    """A table with each kind of column."""
+    rows = np.arange(len(x))
+    return pd.DataFrame(
+        {
+            "size": np.exp(3 * x[:, 0] ** 3) ** 2,
+            "age": np.where(rows % 7 == 1, np.nan, x[:, 1]),
+            "town": np.array(["Köln", "Paris", None], object)[(rows + len(x)) % 3],
+            "sold": pd.Timestamp("2020-01-01") + pd.to_timedelta(rows**2, "D"),
+            "note": None,
+        }
+    )
+
+
+def narrow(maker, *data, **options):
+    """A hierarchical network with few units, which keeps its file small."""
+
+    def make(_):
+        model = replace(maker(mixed(X), *data, **options), hidden=(2, 2))
+        method = methods.sghmc(precondition="kron", num_steps=400, num_chains=2, num_samples=6)
+        return bnn.fit(model, jax.random.key(0), mixed(X), *data, method=method, progress_bar=False)
+
+    return Kind(None, make, (mixed(NEW).assign(town=["paris", "Oslo", None]),))
+
+
 def observe(loc, y, scale=0.3):
     with numpyro.plate("data", len(loc)):
         numpyro.sample("y", dist.Normal(loc, scale), obs=y)
@@ -372,6 +397,12 @@ KINDS = {
     "volatility_exp": built(
         models.volatility, TIMES, RETURNS, LATER, warp="exp", num_terms=np.int64(2), num_inducing=0
     ),
+    "table_regression": narrow(models.regression, np.round(Y), noise="mixture"),
+    "table_counts": narrow(models.regression, np.round(np.exp(Y)), family="negative_binomial"),
+    "table_classification": narrow(models.classification, Y > 0),
+    "ordinal": narrow(models.ordinal, LABELS, order=["low", "middle", "höch"]),
+    "survival": narrow(models.survival, np.exp(Y), STEPS % 3 > 0),
+    "table_gp": built(models.gp_regression, mixed(X), Y, mixed(NEW)),
     "on_disk": Kind(linear, on_disk, saving={"data": True}),
     "flax": by(flax_network, laplace("kron")),
     "flax_batch_norm": by(flax_batch_norm, ivon(), batch_size=8),

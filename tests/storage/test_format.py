@@ -16,7 +16,8 @@ from numpyro_bnn._src.model.base import EarlierPosterior, Start
 from numpyro_bnn._src.model.call import Call
 from numpyro_bnn._src.model.derived.rescaled import Rescaled
 from numpyro_bnn._src.model.rows import Batching
-from numpyro_bnn._src.models import description, labels, process, scalers, table
+from numpyro_bnn._src.models import description, process
+from numpyro_bnn._src.models.tables import columns, embedding, encoding, labels, scalers, table
 from numpyro_bnn._src.posterior.record import Record
 from numpyro_bnn._src.storage import distributions
 from numpyro_bnn._src.types import Kind
@@ -24,6 +25,7 @@ from numpyro_bnn.nn import priors
 
 FORMAT = (Path(__file__).parents[2] / "docs" / "file-format.md").read_text("utf-8")
 MODELS = {tag: cls for tag, (cls, _) in description._MODELS.items()}
+NETWORK = "inputs x_scaler hidden activation prior embedding"
 
 # Before the bar are the fields that a file holds. Those after it are rebuilt from the model, or
 # matter only while a fit runs.
@@ -54,15 +56,20 @@ FIELDS = {
     factors.Categorical: "logits is_bernoulli",
     factors.Dropped: "loc keep",
     factors.Point: "factor",
-    MODELS[
-        "regression"
-    ]: "inputs x_scaler targets y_scaler hidden activation prior noise | learns_prior",
-    MODELS["classification"]: "inputs x_scaler labels hidden activation prior | learns_prior",
+    MODELS["regression"]: f"{NETWORK} targets y_scaler noise family floor | learns_prior",
+    MODELS["survival"]: f"{NETWORK} targets y_scaler | learns_prior",
+    MODELS["ordinal"]: f"{NETWORK} labels | learns_prior",
+    MODELS["classification"]: f"{NETWORK} labels | learns_prior",
     MODELS["gp_regression"]: "inputs x_scaler targets y_scaler noise f h noise_start",
     MODELS["gp_classification"]: "inputs x_scaler labels f",
     MODELS["volatility"]: "inputs x_scaler targets y_scaler f warp num_terms",
     MODELS["garch"]: "inputs x_scaler targets y_scaler order times returns",
     table.Table: "row_shape columns has_gaps | argument",
+    encoding.Encoding: "row_shape columns has_gaps kinds | argument",
+    columns.Number: "has_gaps unit",
+    columns.Date: "has_gaps has_zone cycles",
+    columns.Category: "levels rare folds_case",
+    embedding.Embedding: "counts knots ranks means",
     labels.Labels: "values dtype",
     scalers.InputScaler: "offset mean inverse_std",
     scalers.TargetScaler: "mean std",

@@ -2,8 +2,8 @@
 
     PYTHONPATH=tests python tests/storage/write_fixtures.py [KIND ...]
 
-A fixture stands for the files that users have, so one that exists is never written again. A new
-version of the format gets a folder of its own.
+A fixture stands for the files that users have, so one that exists is never written again. Each
+goes into the folder of the format's version that it needs.
 """
 
 import json
@@ -11,10 +11,10 @@ import sys
 
 import jax
 import numpy as np
+from safetensors import safe_open
 from storage.kinds import FIXTURES, KINDS
 
 import numpyro_bnn as bnn
-from numpyro_bnn._src.storage.container import VERSION
 
 
 def write(kind, path):
@@ -31,8 +31,11 @@ def write(kind, path):
 
 
 if __name__ == "__main__":
-    folder = FIXTURES / str(VERSION)
-    folder.mkdir(parents=True, exist_ok=True)
     for name in sys.argv[1:] or KINDS:
-        if not (path := folder / f"{name}.safetensors").exists():
+        if not any(FIXTURES.glob(f"*/{name}.safetensors")):
+            path = FIXTURES / f"{name}.safetensors"
             print(f"{name}: {write(KINDS[name], path)}, {path.stat().st_size:,} bytes", flush=True)
+            with safe_open(path, "np") as file:
+                (folder := FIXTURES / file.metadata()["version"]).mkdir(exist_ok=True)
+            for written in (path, path.with_suffix(".json")):
+                written.rename(folder / written.name)

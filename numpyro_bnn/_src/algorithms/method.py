@@ -53,12 +53,14 @@ class Algorithm:
         brief: A cheaper fit that ranks temperatures as it does, if there is one.
         with_scales: A fit that learns the factors on the prior as it goes, if there is one.
         learn_scales: Gives a target those factors, if the usual pilot fit does not suit.
+        samples_scales: Whether it finds the scale sites of a network's priors with no pilot fit.
     """
 
     run: Run
     brief: Run | None = None
     with_scales: Run | None = None
     learn_scales: Callable[[Target, jax.Array], Target] | None = None
+    samples_scales: bool = False
 
     def __call__(
         self, target: Target, rng_key: jax.Array, progress_bar: bool | Runner

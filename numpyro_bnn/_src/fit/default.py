@@ -16,6 +16,8 @@ from numpyro_bnn._src.algorithms.vi.von import von
 from numpyro_bnn._src.curvature.kronecker import layers_of
 from numpyro_bnn._src.model.dependence import is_network
 from numpyro_bnn._src.model.derived.noncentered import Noncentered
+from numpyro_bnn._src.model.derived.rescaled import original
+from numpyro_bnn._src.model.encoding import EncodedModel
 from numpyro_bnn._src.model.minibatches import try_minibatched
 from numpyro_bnn._src.model.target import Target, gradient_cost
 
@@ -26,6 +28,7 @@ _VALUES_A_ROW = 20
 _WIDEST_LAYER = 2048
 _ENSEMBLE_COST = 4e10  # Over all the members.
 _BATCH, _VON_BATCH = 256, 1024
+_MANY_ROWS = 20_000
 _DEEP_KERNEL_COST = 2e7
 _GP_ENERGY_VARIANCE = 1e-4
 _VON_WORK = 8000  # Inducing values times the square of the number of outputs.
@@ -37,6 +40,10 @@ def choose(target: Target, batch_size: int | None) -> tuple[Method, Target]:
     size, rows, structure = target.layout.size, target.num_observations, target.structure
     if batch_size is None and structure.processes("ties_rows"):
         return _for_exact_gp(target), target
+    if isinstance(model := original(target.call.model), EncodedModel) and model.has_latent_scales:
+        if batch_size is None and rows > _BATCH:
+            target = try_minibatched(target, _BATCH * (1 + (rows > _MANY_ROWS)))
+        return sghmc(precondition="kron"), target
     inducing = {site.name for site in structure.processes("has_residuals")}
     if inducing and inducing == set(target.layout.names) and (target.params or size <= _VON_SIZE):
         return _for_sparse_gp(target, batch_size)

@@ -59,9 +59,11 @@ def with_scales(
     method: Method, target: Target, learns: bool, rng_key: jax.Array, runner: Runner
 ) -> Target:
     """The target with its factors learned, and a start for the scale sites of its layers."""
-    if learns and isinstance(method.run, Algorithm) and method.run.learn_scales:
-        return method.run.learn_scales(target.with_initial_params(rng_key), rng_key)
-    if learns or (_has_scale_sites(target) and "discrete" not in method.admits):
+    own = method.run if isinstance(method.run, Algorithm) else Algorithm(method.run)
+    if learns and own.learn_scales:
+        return own.learn_scales(target.with_initial_params(rng_key), rng_key)
+    needs_no_pilot = own.samples_scales or "discrete" in method.admits
+    if learns or (not needs_no_pilot and _has_scale_sites(target)):
         key = jax.random.fold_in(rng_key, _PILOT)
         return pilot.with_learned_scales(target, key, runner, learns)
     return target

@@ -53,7 +53,7 @@ class Validation:
         site, *others = (self._held_out.structure.by_name[name] for name in target.likelihood)
         self._site, self._labels = site.name, None
         if isinstance(target.call.model, EncodedModel):
-            self._labels = args[1] if args[1:] else kwargs.get("y")
+            self._labels = args[1] if args[1:] else kwargs.get(site.source or "y")
         elif (
             site.source and not others and self._held_out.call.data[site.source].shape == site.shape
         ):

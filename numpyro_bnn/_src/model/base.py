@@ -25,7 +25,7 @@ from numpyro_bnn._src.model.start import network_scale, noise_at_once, prior_sca
 from numpyro_bnn._src.model.state.mode import Mode
 from numpyro_bnn._src.model.tracing import bijector, constraining, run
 from numpyro_bnn._src.options import fixed_key
-from numpyro_bnn._src.runtime.compiled import compiled
+from numpyro_bnn._src.runtime.compiled import compiled_for_one_run
 from numpyro_bnn._src.runtime.noise import subkey
 from numpyro_bnn._src.runtime.sharded import Sharded
 from numpyro_bnn._src.runtime.sources import Stored
@@ -230,7 +230,7 @@ class BaseTarget:
         if self.earlier is not None:
             values = self.layout.unravel(self.earlier.gaussian.mean)
         else:
-            values = _start(self, rng_key)[0]
+            values = _start(self.with_all_rows(), rng_key)[0]
         return {name: self.start.given.get(name, values[name]) for name in self.layout.names}
 
     def step_scales(self) -> Position:
@@ -413,7 +413,7 @@ class BaseTarget:
         return {name: bijector(trace[name]).inv(trace[name]["value"]) for name in names}
 
 
-@compiled
+@compiled_for_one_run
 def _start(target: BaseTarget, rng_key: jax.Array) -> tuple[Position, Position]:
     """Starting values and step scales of the latent and ``param`` sites."""
     fitted = constraining(target.params | target.start.values)

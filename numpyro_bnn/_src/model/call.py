@@ -145,7 +145,7 @@ class Arguments:
         if not callable(model):
             raise ValueError(f"`model` must be a NumPyro model function, got {type(model)}.")
         kwargs, self.enumerates = dict(kwargs or {}), enumerates
-        _check_signature(model, args, kwargs)
+        check_signature(model, args, kwargs)
         if isinstance(model, EncodedModel) and not encoded:
             args, kwargs = model.encode(*args, **kwargs), {}
         positional, self._training = positional_names(model, len(args)), given
@@ -218,7 +218,8 @@ def positional_names(model: Model, count: int) -> list[str]:
     return [named[i] if i < len(named) else f"args[{i}]" for i in range(count)]
 
 
-def _check_signature(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def check_signature(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Refuses arguments that the model cannot take."""
     signature = signature_of(model)
     if signature is None or (hasattr(model, "__wrapped__") and inspect.isfunction(model)):
         return  # A decorator may supply arguments of its own.

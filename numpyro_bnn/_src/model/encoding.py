@@ -13,16 +13,35 @@ class EncodedModel(ABC):
 
     Inference encodes the data once, on the host, and then traces only `forward`. Subclasses are
     pytrees whose leaves are the numbers taken from the data, so that a model built from new data
-    of the same shape needs no new compile.
+    of the same shape needs no new compile. They may take further arguments after ``y``.
+
+    Attributes:
+        is_ordered: Whether the classes have an order.
+        is_censored: Whether the argument after ``y`` says which targets are exact, and not bounds.
     """
 
-    def __call__(self, x: Any, y: Any = None) -> Any:
-        x, y = self.encode(x, y)
-        return self.forward(np.asarray(x) if is_rows(x) else x, y)
+    is_ordered = False
+    is_censored = False
 
-    def encode(self, x: Any, y: Any = None) -> tuple[Any, Any]:
+    def __call__(self, x: Any, y: Any = None) -> Any:
+        return self.run(x, y)
+
+    def run(self, *args: Any) -> Any:
+        """Encodes the arguments, and runs `forward` on them."""
+        x, *rest = self.encode(*args)
+        return self.forward(np.asarray(x) if is_rows(x) else x, *rest)
+
+    def encode(self, x: Any, y: Any = None) -> tuple[Any, ...]:
         """Returns the arguments of `forward`."""
         return self.encode_inputs(x), None if y is None else self.encode_targets(y)
+
+    def encode_argument(self, name: str, value: Any) -> Any:
+        """Returns the named one of them."""
+        return self.encode_inputs(value) if name == "x" else self.encode_targets(value)
+
+    def without_targets(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """The arguments that a prediction reads, of those that a user has given."""
+        return args[:1] or (kwargs.get("x"),)
 
     @abstractmethod
     def encode_inputs(self, x: Any) -> Any:
@@ -40,6 +59,11 @@ class EncodedModel(ABC):
     def classes(self) -> np.ndarray | None:
         """The user's label for each class index, or None if the targets are not classes."""
         return None
+
+    @property
+    def has_latent_scales(self) -> bool:
+        """Whether it is a network whose scales `fit` should sample along with the weights."""
+        return False
 
     @property
     def learns_prior(self) -> bool:

@@ -11,15 +11,23 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from numpyro_bnn._src.models import gp_regression, regression
-from numpyro_bnn._src.models.base import LabelModel, NetworkModel, NumberModel
-from numpyro_bnn._src.models.classification import Classification
+from numpyro_bnn._src.models import gp_regression
+from numpyro_bnn._src.models.base import LabelModel, NumberModel
 from numpyro_bnn._src.models.garch import GARCH
 from numpyro_bnn._src.models.gp_classification import GPClassification
-from numpyro_bnn._src.models.labels import Labels
+from numpyro_bnn._src.models.networks import regression
+from numpyro_bnn._src.models.networks.base import NetworkModel
+from numpyro_bnn._src.models.networks.classification import Classification
+from numpyro_bnn._src.models.networks.families import Family
+from numpyro_bnn._src.models.networks.ordinal import Ordinal
+from numpyro_bnn._src.models.networks.survival import Survival
 from numpyro_bnn._src.models.process import DRIFT, KernelName, Process
-from numpyro_bnn._src.models.scalers import InputScaler, TargetScaler
-from numpyro_bnn._src.models.table import Table
+from numpyro_bnn._src.models.tables.columns import CYCLES, Category, Column, Date, Ignored, Number
+from numpyro_bnn._src.models.tables.embedding import MOST_WAVES, NUM_KNOTS, Embedding
+from numpyro_bnn._src.models.tables.encoding import Encoding
+from numpyro_bnn._src.models.tables.labels import Labels
+from numpyro_bnn._src.models.tables.scalers import InputScaler, TargetScaler
+from numpyro_bnn._src.models.tables.table import Table
 from numpyro_bnn._src.models.volatility import Volatility, Warp
 from numpyro_bnn._src.nn import priors
 from numpyro_bnn._src.nn.arguments import _ACTIVATIONS
@@ -29,8 +37,10 @@ Node = dict[str, Any]
 
 #: By tag: the class, and the fields that only it has.
 _MODELS: dict[str, tuple[type, tuple[str, ...]]] = {
-    "regression": (regression.Regression, ("noise",)),
+    "regression": (regression.Regression, ("noise", "family", "floor")),
     "classification": (Classification, ()),
+    "ordinal": (Ordinal, ()),
+    "survival": (Survival, ()),
     "gp_regression": (gp_regression.GPRegression, ("noise", "f", "h", "noise_start")),
     "gp_classification": (GPClassification, ("f",)),
     "volatility": (Volatility, ("f", "warp", "num_terms")),
@@ -50,7 +60,20 @@ _PRIORS: dict[str, tuple[type, tuple[str, ...]]] = {
     "cauchy_distribution": (dist.Cauchy, ("loc", "scale")),
     "student_t_distribution": (dist.StudentT, ("df", "loc", "scale")),
 }
-_OPTIONS = ("type", "hidden", "activation", "prior", "noise", "warp", "num_terms", "order")
+_COLUMNS = {"number": Number, "date": Date, "category": Category, "ignored": Ignored}
+#: What a description means by lacking a field.
+_ABSENT: Node = {"family": "normal", "floor": None}
+_OPTIONS = (
+    "type",
+    "family",
+    "hidden",
+    "activation",
+    "prior",
+    "noise",
+    "warp",
+    "num_terms",
+    "order",
+)
 # A file may come from anywhere, so the shape of a row is bounded before it is multiplied out.
 _MAX_AXES, _MAX_AXIS_LENGTH = 64, 2**48
 
@@ -75,10 +98,14 @@ def describe(model: Any) -> Node | None:
     if isinstance(model, NetworkModel):
         known = (name for name, fn in _ACTIVATIONS.items() if model.activation in (name, fn))
         node["hidden"], node["activation"] = list(model.hidden), next(known, None)
-        node["prior"] = _describe_prior(model.prior)
+        if model.embedding is None:
+            node["prior"] = _describe_prior(model.prior)
+        else:
+            node["prior"] = {"type": "hierarchical_network"} | vars(model.embedding)
     for name in _MODELS[tag][1]:
         value = getattr(model, name)
-        node[name] = _describe_process(value) if isinstance(value, Process) else value
+        if name not in _ABSENT or not np.array_equal(value, _ABSENT[name]):
+            node[name] = _describe_process(value) if isinstance(value, Process) else value
     return _with_python_scalars(node)
 
 
@@ -88,7 +115,19 @@ def _with_python_scalars(node: Node) -> Node:
 
 
 def _describe_table(table: Table) -> Node:
-    return {"row_shape": table.row_shape, "columns": table.columns, "has_gaps": table.has_gaps}
+    node: Node = {
+        "row_shape": table.row_shape,
+        "columns": table.columns,
+        "has_gaps": table.has_gaps,
+    }
+    if isinstance(table, Encoding):
+        tags: dict[type, str] = {cls: tag for tag, cls in _COLUMNS.items()}
+        node["encoding"] = [
+            {"column": i, "type": tags[type(kind)]} | vars(kind)
+            for i, kind in enumerate(table.kinds)
+            if kind != Number()
+        ]
+    return node
 
 
 def _describe_process(process: Process) -> Node:
@@ -123,6 +162,10 @@ def own_code(node: Node) -> list[str]:
 def differences(node: Node, model: object) -> list[str]:
     """The options in which a model is not the described one. What it took from data is ignored."""
     other = describe(model) or {}
+    if _is_hierarchical(other) and _is_hierarchical(node):  # Their sizes come from the data.
+        other |= {name: node[name] for name in ("hidden", "prior")}
+    elif _is_hierarchical(other) and not own_code(node):  # An older default was a plain network.
+        other |= {name: node.get(name) for name in ("hidden", "prior", "noise")}
     found = [name for name in _OPTIONS if not _alike(node.get(name), other.get(name))]
     first, second = node.get("f") or {}, other.get("f") or {}
     pairs = {"kernel": "kernel", "layers": "hidden"}
@@ -131,6 +174,10 @@ def differences(node: Node, model: object) -> list[str]:
     arrays = [({**x.get("start", {}), DRIFT: None}, x.get("inducing")) for x in (first, second)]
     shapes = [jax.tree.map(np.shape, x) for x in arrays]
     return found or ["ard, num_components or num_inducing"] * (shapes[0] != shapes[1])
+
+
+def _is_hierarchical(node: Node) -> bool:
+    return (node.get("prior") or {}).get("type") == "hierarchical_network"
 
 
 def _alike(first: object, second: object) -> bool:
@@ -155,29 +202,35 @@ def rebuild(node: Node, given: Any, limit: int, floats: Callable[[Any], np.ndarr
     cls, own = _MODELS[node["type"]]
     inputs = _table("x", node["inputs"])
     scaler = [floats(node["inputs"][name]) for name in ("offset", "mean", "inverse_std")]
-    _require(all(x.shape == (inputs.width,) for x in scaler), "inputs")
+    _require(all(x.shape == (len(inputs.features),) for x in scaler), "inputs")
     fields: Node = {"inputs": inputs, "x_scaler": InputScaler(*scaler)}
     if issubclass(cls, NumberModel):
-        fields["targets"] = targets = _table("y", node["targets"])
+        fields["targets"] = targets = _table("time" if cls is Survival else "y", node["targets"])
         scaler = [floats(node["targets"][name]) for name in ("mean", "std")]
         _require(all(x.size == targets.width for x in scaler), "targets")
         fields["y_scaler"] = TargetScaler(*scaler)
     if issubclass(cls, LabelModel):
-        fields["labels"] = _labels(node["labels"])
+        fields["labels"] = _labels(node["labels"], is_sorted=cls is not Ordinal)
     if issubclass(cls, NetworkModel):
         name, prior = node["activation"], node["prior"]
         fields["hidden"] = _counts(node["hidden"], limit, "hidden")
         fields["activation"] = given.activation if name is None else _choice(name, _ACTIVATIONS)
-        fields["prior"] = given.prior if prior is None else _prior(prior, floats)
+        if _is_hierarchical(node):
+            fields |= {"prior": None, "embedding": _embedding(prior, len(inputs.features), floats)}
+        else:
+            fields["prior"] = given.prior if prior is None else _prior(prior, floats)
     noises = regression.Noise if cls is regression.Regression else gp_regression.Noise
     readers: dict[str, Callable[[Any], Any]] = {
         "noise": lambda x: _choice(x, get_args(noises)),
+        "family": lambda x: _choice(x, get_args(Family)),
+        "floor": lambda x: None if x is None else floats(x),
         "warp": lambda x: _choice(x, get_args(Warp)),
         "num_terms": lambda x: _counts([x], limit, "num_terms")[0],
         "order": lambda x: _counts(x, limit, "order"),
         "f": lambda x: _process("f", x, limit, floats),
         "h": lambda x: None if x is None else _process("h", x, limit, floats),
     }
+    node = _ABSENT | node
     return cls(**fields, **{name: readers.get(name, floats)(node[name]) for name in own})
 
 
@@ -201,13 +254,42 @@ def _table(argument: str, node: Node) -> Table:
     row_shape = _counts(node["row_shape"][:_MAX_AXES], _MAX_AXIS_LENGTH, "row_shape")
     table = Table(argument, row_shape, columns, bool(node["has_gaps"]))
     _require(columns is None or len(columns) == table.width, "columns")
-    return table
+    if "encoding" not in node:
+        return table
+    _require(table.width <= np.size(node["mean"]), "inputs")
+    special = {x["column"]: _column(x) for x in node["encoding"]}
+    _require(set(special) <= set(range(table.width)), "encoding")
+    kinds = tuple(special.get(i, Number()) for i in range(table.width))
+    return Encoding(argument, row_shape, columns, True, kinds)
 
 
-def _labels(node: Node) -> Labels:
+def _column(node: Node) -> Column:
+    cls = _COLUMNS[_choice(node["type"], _COLUMNS)]
+    if cls is Number:
+        return Number(bool(node["has_gaps"]), None if node["unit"] is None else float(node["unit"]))
+    if cls is Date:
+        cycles = tuple(_choice(x, CYCLES) for x in node["cycles"])
+        return Date(bool(node["has_gaps"]), bool(node["has_zone"]), cycles)
+    if cls is Category:
+        levels, rare = (tuple(x and str(x) for x in node[name]) for name in ("levels", "rare"))
+        return Category(levels, rare, bool(node["folds_case"]))
+    return Ignored()
+
+
+def _embedding(node: Node, width: int, floats: Callable[[Any], np.ndarray]) -> Embedding:
+    counts = _counts(node["counts"], max(width, MOST_WAVES), "counts")
+    knots, ranks, means = (floats(node[name]) for name in ("knots", "ranks", "means"))
+    shape = (np.count_nonzero(counts), NUM_KNOTS)
+    _require(len(counts) == width and knots.shape == ranks.shape == shape, "knots")
+    _require(means.shape == (sum(counts),), "means")
+    return Embedding(counts, knots, ranks, means)
+
+
+def _labels(node: Node, is_sorted: bool) -> Labels:
     kinds = ("bool", "str", *(np.dtype(code).name for code in "bhilqBHILQefdg"))
     labels = Labels(tuple(node["values"]), _choice(node["dtype"], kinds))
-    _require(tuple(np.unique(labels.classes).tolist()) == labels.values, "labels")
+    distinct = np.unique(labels.classes).tolist()
+    _require(distinct == (list if is_sorted else sorted)(labels.values), "labels")
     return labels
 
 

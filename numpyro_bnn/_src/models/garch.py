@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike
 
 from numpyro_bnn._src.models.base import NOISE_FLOOR
 from numpyro_bnn._src.models.returns import ReturnsModel
-from numpyro_bnn._src.models.scalers import InputScaler, TargetScaler
-from numpyro_bnn._src.models.table import Table, check_same_length
+from numpyro_bnn._src.models.tables.scalers import InputScaler, TargetScaler
+from numpyro_bnn._src.models.tables.table import Table, check_same_length
 from numpyro_bnn._src.nn.pytree import pytree
 from numpyro_bnn._src.options import check_count
 
@@ -45,7 +45,7 @@ class GARCH(ReturnsModel):
     def __repr__(self) -> str:
         return f"GARCH(order={self.order}, rows={len(self.times)})"
 
-    def encode(self, x: Any, y: Any = None) -> tuple[Any, Any]:
+    def encode(self, x: Any, y: Any = None) -> tuple[Any, ...]:
         x, y = super().encode(x, y)
         if y is not None and not (_may_equal(x[:, 0], self.times) and _may_equal(y, self.returns)):
             raise ValueError(

@@ -14,7 +14,6 @@ from numpy.typing import ArrayLike
 
 from numpyro_bnn._src.models.base import LabelModel
 from numpyro_bnn._src.models.gp_starts import rough_scales
-from numpyro_bnn._src.models.labels import Labels
 from numpyro_bnn._src.models.process import (
     LATENT_ROWS,
     KernelName,
@@ -22,8 +21,10 @@ from numpyro_bnn._src.models.process import (
     choose_inducing,
     deep_layers,
 )
-from numpyro_bnn._src.models.scalers import InputScaler
-from numpyro_bnn._src.models.table import Table, check_same_length
+from numpyro_bnn._src.models.tables.encoding import Encoding
+from numpyro_bnn._src.models.tables.labels import Labels
+from numpyro_bnn._src.models.tables.scalers import InputScaler
+from numpyro_bnn._src.models.tables.table import check_same_length
 from numpyro_bnn._src.nn.pytree import pytree
 
 # The prior median of the logits' standard deviation. A logit of 2 is a probability of 0.88.
@@ -72,8 +73,7 @@ def gp_classification(
     training labels.
 
     Args:
-        x: The training inputs, with rows first: an array, list, Series or DataFrame of numbers.
-            Further axes are flattened.
+        x: The training inputs, as for `gp_regression`.
         y: One label for each row: strings, booleans or whole numbers.
         kernel: ``"matern52"`` (the default), ``"matern32"``, ``"matern12"``, ``"rbf"``, or
             ``"spectral_mixture"`` for patterns that repeat, which starts from the data's spectrum.
@@ -91,7 +91,7 @@ def gp_classification(
         A NumPyro model ``model(x, y=None)``, to pass to `fit` with the same data.
 
     Raises:
-        ValueError: If the data are empty or of unequal lengths, ``x`` is not all finite numbers, a
+        ValueError: If the data are empty or of unequal lengths, a value cannot be read, a
             label is missing or fractional, or there is only one class.
 
     Examples:
@@ -113,10 +113,10 @@ def gp_classification(
         Wilson, Hu, Salakhutdinov and Xing, `Deep Kernel Learning
         <https://arxiv.org/abs/1511.02222>`__, 2016.
     """
-    layers, inputs = deep_layers(hidden, num_features), Table.of("x", x)
+    layers, inputs = deep_layers(hidden, num_features), Encoding.of_inputs(x, for_kernel=True)
     x, labels = inputs.read(x), Labels.of(y)
     check_same_length(x, y)
-    x_scaler = InputScaler.of(x)
+    x_scaler = InputScaler.of(x, inputs.is_indicator)
     x, one_hot = x_scaler.on_host(x), np.eye(len(labels.values))[labels.indices(y)]
     default = _BINARY_INDUCING if len(labels.values) == 2 else _MULTICLASS_INDUCING
     inducing = choose_inducing(x, num_inducing, LATENT_ROWS, default)

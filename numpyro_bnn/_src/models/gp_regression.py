@@ -25,8 +25,9 @@ from numpyro_bnn._src.models.process import (
     choose_inducing,
     deep_layers,
 )
-from numpyro_bnn._src.models.scalers import InputScaler, TargetScaler
-from numpyro_bnn._src.models.table import Table, check_same_length
+from numpyro_bnn._src.models.tables.encoding import Encoding
+from numpyro_bnn._src.models.tables.scalers import InputScaler, TargetScaler
+from numpyro_bnn._src.models.tables.table import Table, check_same_length
 from numpyro_bnn._src.nn.pytree import pytree
 from numpyro_bnn._src.options import check_choice
 
@@ -110,8 +111,8 @@ def gp_regression(
     deviations and column names, its starting values and any inducing inputs.
 
     Args:
-        x: The training inputs, with rows first: an array, list, Series or DataFrame of numbers.
-            Further axes are flattened.
+        x: The training inputs, as for `regression`. In a table of several columns, a strongly
+            skewed one is put on a log scale.
         y: The training targets, one number for each row.
         kernel: ``"matern52"`` (the default), ``"matern32"``, ``"matern12"``, ``"rbf"``, or
             ``"spectral_mixture"`` for patterns that repeat, which starts from the data's spectrum.
@@ -134,7 +135,7 @@ def gp_regression(
         A NumPyro model ``model(x, y=None)``, to pass to `fit` with the same data.
 
     Raises:
-        ValueError: If the data are empty, of unequal lengths, or not all finite numbers.
+        ValueError: If the data are empty or of unequal lengths, or a value cannot be read.
 
     Examples:
         The prediction finds the peak and the trough of a noisy sine wave:
@@ -159,10 +160,10 @@ def gp_regression(
     """
     check_choice("noise", noise, get_args(Noise))
     layers = deep_layers(hidden, num_features)
-    inputs, targets = Table.of("x", x), Table.of_column("y", y)
+    inputs, targets = Encoding.of_inputs(x, for_kernel=True), Table.of_column("y", y)
     x, y = inputs.read(x), targets.read(y)
     check_same_length(x, y)
-    x_scaler, y_scaler = InputScaler.of(x), TargetScaler.of(y)
+    x_scaler, y_scaler = InputScaler.of(x, inputs.is_indicator), TargetScaler.of(y)
     x, y = x_scaler.on_host(x), (y - y_scaler.mean) / y_scaler.std
     if noise == "constant":
         inducing = choose_inducing(x, num_inducing, _EXACT_ROWS, _INDUCING)

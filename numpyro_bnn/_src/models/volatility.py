@@ -16,8 +16,8 @@ from numpyro_bnn._src.models.base import NOISE_FLOOR
 from numpyro_bnn._src.models.gp_starts import rough_scales
 from numpyro_bnn._src.models.process import LATENT_ROWS, KernelName, Process, choose_inducing
 from numpyro_bnn._src.models.returns import ReturnsModel
-from numpyro_bnn._src.models.scalers import InputScaler, TargetScaler
-from numpyro_bnn._src.models.table import Table, check_same_length
+from numpyro_bnn._src.models.tables.scalers import InputScaler, TargetScaler
+from numpyro_bnn._src.models.tables.table import Table, check_same_length
 from numpyro_bnn._src.nn.pytree import pytree
 from numpyro_bnn._src.options import check_choice, check_count
 

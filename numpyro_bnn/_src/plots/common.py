@@ -23,6 +23,19 @@ def axes(ax: Axes | None) -> Axes:
     return plt.subplots(layout="constrained")[1]
 
 
+def with_plain_text(ax: Axes) -> Axes:
+    """Keeps matplotlib from reading a name that has dollar signs as mathematics."""
+    legend = ax.get_legend()
+    for text in (ax.title, ax.xaxis.label, ax.yaxis.label, *(legend.get_texts() if legend else ())):
+        text.set_parse_math(False)
+    return ax
+
+
+def literal(name: object) -> str:
+    """A name as the label of a legend, which would skip one that starts with an underscore."""
+    return "\N{ZERO WIDTH SPACE}" * str(name).startswith("_") + str(name)
+
+
 def require(name: str, value: object, kind: type, maker: str) -> None:
     """Requires the result of the function ``maker``."""
     if not isinstance(value, kind):
@@ -134,7 +147,7 @@ class Curves:
             ax.scatter(*self._points, s=12, color="black", linewidths=0, zorder=3, label="data")
         ax.set(**self._labels)
         ax.legend()
-        return ax
+        return with_plain_text(ax)
 
     def _read(
         self, data: tuple[ArrayLike, ArrayLike], prediction: Prediction, inputs: np.ndarray

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from numpyro_bnn._src.diagnostics.calibration import metrics
+from numpyro_bnn._src.diagnostics.calibration.checks import check_prediction
 from numpyro_bnn._src.diagnostics.calibration.temperature import TemperatureSweep
 from numpyro_bnn._src.options import check_choice, check_count
-from numpyro_bnn._src.plots.common import axes, require
+from numpyro_bnn._src.plots.common import axes, require, with_plain_text
 from numpyro_bnn._src.posterior import Posterior, Prediction
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def reliability(
     Returns:
         The axes that were drawn on.
     """
-    metrics.check_prediction(prediction)
+    check_prediction(prediction)
     check_count("num_bins", num_bins)
     if prediction.is_classification:
         claimed, found, counts = metrics.confidence_bins(prediction, y, num_bins)
@@ -81,7 +82,7 @@ def training_trace(posterior: Posterior, *, ax: Axes | None = None) -> Axes:
         )
     history, ax = np.asarray(posterior.history, float), axes(ax)
     history = np.where(np.isfinite(history), history, np.nan)
-    ax.set_title(posterior.method)
+    ax.set_title(posterior.method, parse_math=False)
     if history.ndim > 1:
         is_chain = (posterior.members or [posterior])[0].record.is_chain
         for i, chain in enumerate(history):
@@ -139,7 +140,7 @@ def validation_history(posterior: Posterior, score: str = "nll", *, ax: Axes | N
         ax.legend(fontsize="small")
     name = score if score == "accuracy" else score.upper()
     ax.set(xlabel="step", ylabel=f"validation {name}", title=posterior.method)
-    return ax
+    return with_plain_text(ax)
 
 
 def temperature_sweep(
@@ -182,7 +183,7 @@ def temperature_sweep(
     kind = "leave-one-out" if sweep.criterion == "loo" else "held-out"
     ax.set_ylabel(f"{kind} log density of a point")
     ax.legend()
-    return ax
+    return with_plain_text(ax)
 
 
 def _wilson(proportion: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

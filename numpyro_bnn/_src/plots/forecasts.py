@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numpyro_bnn._src.diagnostics.calibration.metrics import check_prediction
+from numpyro_bnn._src.diagnostics.calibration.checks import check_prediction
 from numpyro_bnn._src.options import check_count, fixed_key
-from numpyro_bnn._src.plots.common import axes, numbers, require
+from numpyro_bnn._src.plots.common import axes, numbers, require, with_plain_text
 from numpyro_bnn._src.posterior import Prediction
 from numpyro_bnn._src.posterior.forecasts import Forecast
 
@@ -77,4 +77,4 @@ def fan_chart(
         ax.plot(future, one(numbers("y", y)), ".", color="C3", markersize=4, label="observed")
     ax.set(xlabel="step" if times is None else "time", ylabel=forecast.site)
     ax.legend()
-    return ax
+    return with_plain_text(ax)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from numpyro_bnn._src.model.checks.data import non_finite_error
-from numpyro_bnn._src.plots.common import axes, numbers
+from numpyro_bnn._src.plots.common import axes, numbers, with_plain_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -51,11 +51,11 @@ def covariance(
     if keys is not None:
         places, labels = _ticks(keys)
         slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if len("".join(labels)) > 40 else {}
-        ax.set_xticks(places, labels, **slant)
-        ax.set_yticks(places, labels)
+        ax.set_xticks(places, labels, parse_math=False, **slant)
+        ax.set_yticks(places, labels, parse_math=False)
         name = f"rows, by {getattr(order_by, 'name', None) or _kind(keys)}"
     ax.set(xlabel=name, ylabel=name)
-    return ax
+    return with_plain_text(ax)
 
 
 def _keys(order_by: ArrayLike, count: int) -> np.ndarray:

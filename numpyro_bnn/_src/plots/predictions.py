@@ -9,15 +9,17 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numpyro_bnn._src.diagnostics.calibration.metrics import check_prediction
+from numpyro_bnn._src.diagnostics.calibration.checks import check_prediction
 from numpyro_bnn._src.options import check_choice, check_count, check_positive
 from numpyro_bnn._src.plots.common import (
     Curves,
     axes,
     class_colors,
+    literal,
     numbers,
     require,
     require_finite,
+    with_plain_text,
 )
 from numpyro_bnn._src.posterior import Posterior, Prediction
 
@@ -151,7 +153,7 @@ def entropy_map(
     _mark(ax, points, labels)
     xlabel, ylabel = ("x[0]", "x[1]") if names is None else map(str, names)
     ax.set(xlabel=xlabel, ylabel=ylabel)
-    return ax
+    return with_plain_text(ax)
 
 
 def _mark(ax: Axes, points: np.ndarray, labels: np.ndarray | None) -> None:
@@ -161,6 +163,6 @@ def _mark(ax: Axes, points: np.ndarray, labels: np.ndarray | None) -> None:
         return
     classes = np.unique(labels)
     for label, color in zip(classes, class_colors(len(classes)), strict=True):
-        ax.scatter(*points[labels == label].T, color=color, label=str(label), **style)
+        ax.scatter(*points[labels == label].T, color=color, label=literal(label), **style)
     if len(classes) <= 10:
         ax.legend(title="class")

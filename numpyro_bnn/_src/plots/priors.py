@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numpyro_bnn._src.diagnostics.calibration.metrics import check_prediction
+from numpyro_bnn._src.diagnostics.calibration.checks import check_prediction
 from numpyro_bnn._src.diagnostics.prior.correlation import ClassCorrelation
 from numpyro_bnn._src.diagnostics.prior.sweep import ScaleSweep
 from numpyro_bnn._src.options import check_count
@@ -16,8 +16,10 @@ from numpyro_bnn._src.plots.common import (
     axes,
     class_colors,
     kept_entries,
+    literal,
     require,
     side_legend,
+    with_plain_text,
 )
 from numpyro_bnn._src.posterior import Prediction
 
@@ -59,8 +61,8 @@ def class_correlation(result: ClassCorrelation, *, ax: Axes | None = None) -> Ax
     ticks = np.arange(0, count, -(-count // _MAX_NAMED))
     names = [str(label) for label in result.classes[ticks]]
     slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if sum(map(len, names)) > 40 else {}
-    ax.set_xticks(ticks, names, **slant)
-    ax.set_yticks(ticks, names)
+    ax.set_xticks(ticks, names, parse_math=False, **slant)
+    ax.set_yticks(ticks, names, parse_math=False)
     for (row, col), value in np.ndenumerate(result.matrix if count <= _MAX_ANNOTATED else []):
         if np.isfinite(value):
             color = "white" if np.asarray(image.norm(value)) > 0.6 else "black"
@@ -155,10 +157,10 @@ def _class_bars(prediction: Prediction, num_draws: int, ax: Axes) -> Axes:
     places = np.append(np.arange(1, count + 1), count + 1.5 + count // 15)
     bottoms = bars.cumsum(axis=1) - bars
     for i, color in enumerate(class_colors(len(classes))):
-        ax.bar(places, bars[:, i], bottom=bottoms[:, i], color=color, label=str(classes[i]))
+        ax.bar(places, bars[:, i], bottom=bottoms[:, i], color=color, label=literal(classes[i]))
     ticks = np.arange(1, count + 1, -(-count // 10))
     ax.set_xticks([*ticks, places[-1]], [*map(str, ticks), "mean"])
     ax.set(xlabel="draw", ylabel="class probability, averaged over rows", ylim=(0, 1))
     if len(classes) <= _MAX_NAMED:
         side_legend(ax, "class")
-    return ax
+    return with_plain_text(ax)

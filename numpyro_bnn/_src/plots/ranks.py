@@ -11,7 +11,7 @@ import scipy.stats
 from numpyro_bnn._src.diagnostics.calibration.sbc import Calibration
 from numpyro_bnn._src.diagnostics.calibration.uniformity import LEVEL
 from numpyro_bnn._src.model.tempering import as_names
-from numpyro_bnn._src.plots.common import axes, class_colors, require
+from numpyro_bnn._src.plots.common import axes, class_colors, literal, require, with_plain_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,10 +49,10 @@ def ranks(
     for name, values, color in zip(names, shown, class_colors(len(names)), strict=True):
         lines = (values <= _GRID[:, None, None]).mean(axis=1) - _GRID[:, None]
         ax.plot(_GRID, lines, color=color, lw=0.5, alpha=0.35)
-        ax.plot(_GRID, lines.mean(axis=1), color=color, lw=2, label=name, zorder=3)
+        ax.plot(_GRID, lines.mean(axis=1), color=color, lw=2, label=literal(name), zorder=3)
     ax.set(xlabel="share of the posterior below the truth", ylabel="ECDF less uniform", xlim=(0, 1))
     ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=2, frameon=False)
-    return ax
+    return with_plain_text(ax)
 
 
 def band(count: int, level: float) -> np.ndarray:

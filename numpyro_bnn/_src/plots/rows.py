@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from numpyro_bnn._src.diagnostics.generalization.information import Information, Sensitivity
 from numpyro_bnn._src.options import check_count
-from numpyro_bnn._src.plots.common import axes, numbers, require
+from numpyro_bnn._src.plots.common import axes, numbers, require, with_plain_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -92,4 +92,4 @@ def _rows(
     for row in ranking[:num_labels]:
         ax.annotate(str(row), (across[row], up[row]), (4, 3), textcoords="offset points", size=8)
     ax.set(**dict(zip(("xlabel", "ylabel"), columns, strict=True)))
-    return ax
+    return with_plain_text(ax)

@@ -233,6 +233,8 @@ class Posterior(BasePosterior):
         if self.target.structure.processes() and not prediction._is_finite:
             raise explain_gaps(parts, forward)
         prediction._mask = SiteMask.of(inputs.forward, chosen, target.structure)
+        if prediction._encoder is not None and prediction._encoder.is_censored:
+            prediction._lacks_events = "event" not in inputs.forward.call.data
         prediction._expected = self._expected_labels(chosen.name, args, model_kwargs)
         return prediction
 

@@ -1,5 +1,6 @@
 """`Prediction`: the Bayesian model average at one site."""
 
+import copy
 import math
 import warnings
 from collections.abc import Callable
@@ -12,7 +13,9 @@ from numpy.typing import ArrayLike
 from scipy.special import entr, logsumexp
 
 from numpyro_bnn._src.model.arguments import arrays, frames
+from numpyro_bnn._src.model.arguments.events import read_events
 from numpyro_bnn._src.model.checks.data import check_integers, non_finite_error
+from numpyro_bnn._src.model.derived.rescaled import original
 from numpyro_bnn._src.model.encoding import EncodedModel
 from numpyro_bnn._src.model.families import BERNOULLI, CATEGORICAL, has_censored_values, is_circular
 from numpyro_bnn._src.model.processes.joint import LatentNormal
@@ -46,9 +49,11 @@ class Prediction:
     """
 
     _expected = frames.Expected()  # `Posterior.predict` sets it.
+    _lacks_events = False  # Whether the targets may be censored, and it is not known which are.
 
     def __init__(self, stacked: dist.Distribution, site: Site, model: Model) -> None:
         self._stacked, self._site = stacked, site
+        model = original(model)
         self._encoder = model if isinstance(model, EncodedModel) else None
         self._mask: SiteMask | None = None  # `Posterior.predict` sets it.
 
@@ -84,6 +89,24 @@ class Prediction:
     def _is_censored(self) -> bool:
         """Whether some targets are only bounds, which no score but the density can take."""
         return has_censored_values(self._stacked)
+
+    def _with_events(self, event: ArrayLike | None) -> "Prediction":
+        """The prediction whose targets are censored on the right where ``event`` is false."""
+        if event is None:
+            if self._lacks_events:
+                raise ValueError(
+                    "Some of these times may be censored. Give `predict` the times and the events "
+                    "after `x`, or pass `event=` to a score that takes it."
+                )
+            return self
+        if (seen := read_events(event)).shape != self.shape:
+            raise ValueError(f"`event` has {len(seen)} rows, but the prediction has {self.shape}.")
+        if self.is_classification:
+            raise ValueError(f"Site {self.site!r} holds classes, and so takes no `event`.")
+        censored = copy.copy(self)
+        censored._stacked = mixture.right_censored(self._stacked, ~seen)
+        censored._lacks_events = False
+        return censored
 
     @cached_property
     def _is_circular(self) -> bool:
@@ -180,16 +203,89 @@ class Prediction:
             The lower and the upper end, each with the shape of the site.
 
         Raises:
-            ValueError: The site is Categorical. Use `probs` instead.
+            ValueError: The site holds classes that have no order. Use `probs` instead.
         """
         check_fraction("level", level)
-        if isinstance(self._stacked, CATEGORICAL):
-            raise ValueError(
-                f"Site {self.site!r} holds classes, which have no interval: use `probs`."
-            )
-        levels = np.array([1 - level, 1 + level]) / 2
-        lower, upper = parts.quantiles(self._stacked, self.shape, levels)
+        lower, upper = self.quantile(np.array([1 - level, 1 + level]) / 2)
         return lower, upper
+
+    def _cumulative_probs(self) -> np.ndarray:
+        is_ordered = self._encoder is not None and self._encoder.is_ordered
+        if not is_ordered and not isinstance(self._stacked, dist.OrderedLogistic):
+            raise ValueError(
+                f"Site {self.site!r} holds classes, which have no interval or quantile: use "
+                "`probs`. For classes that have an order, use `models.ordinal`."
+            )
+        return np.minimum(np.cumsum(self.probs, axis=-1), 1)
+
+    def quantile(self, q: ArrayLike) -> np.ndarray:
+        """Computes the least value at which the predictive distribution function reaches ``q``.
+
+        It includes the observation noise, and is exact where `interval` is.
+
+        Args:
+            q: A probability strictly between 0 and 1, or an array of them.
+
+        Returns:
+            An array whose axes are those of ``q`` and then those of the site. Ordered classes are
+            given by their labels.
+        """
+        levels = np.asarray(q, float)
+        if not levels.size or not np.all((levels > 0) & (levels < 1)):
+            raise ValueError(f"`q` must lie strictly between 0 and 1, got {q!r}.")
+        if isinstance(self._stacked, CATEGORICAL):
+            cumulative = self._cumulative_probs()[..., :-1]
+            found = self.classes[np.array([(cumulative < x).sum(-1) for x in levels.ravel()])]
+        else:
+            found = parts.quantiles(self._stacked, self.shape, levels.ravel())
+        return found.reshape(levels.shape + self.shape)
+
+    def cdf(self, y: ArrayLike) -> np.ndarray:
+        """Computes the predictive probability that each entry is at most ``y``.
+
+        It includes the observation noise, and is exact where `interval` is.
+
+        Args:
+            y: One value for all the entries, one for each, or any array that broadcasts against the
+                site's shape. Ordered classes are given by their labels.
+
+        Returns:
+            An array of the shape to which ``y`` and the site broadcast.
+        """
+        given = np.asarray(arrays.to_array(self._expected.matched(y)))
+        if frames.is_frame(y) and given.shape == (*self.shape, 1):
+            given = given[..., 0]
+        try:
+            shape = np.broadcast_shapes(given.shape, self.shape)
+        except ValueError:
+            shape = ()
+        if shape[max(len(shape) - len(self.shape), 0) :] != self.shape or shape[:1] == (0,):
+            raise ValueError(
+                f"`y` has shape {given.shape}, which does not broadcast to the prediction's shape "
+                f"{self.shape}. Pass one value, or one for each entry on the last axes."
+            )
+        values = np.broadcast_to(given, shape).reshape(-1, *self.shape)
+        if isinstance(self._stacked, CATEGORICAL):
+            cumulative = self._cumulative_probs()
+            places = [self.encode(x)[..., None] for x in values]
+            return np.reshape([np.take_along_axis(cumulative, x, -1) for x in places], shape)
+        if values.dtype.kind not in "biuf" or np.isnan(values).any():
+            raise ValueError("`y` must hold numbers, none of which is missing.")
+        return parts.cdfs(self._stacked, self.shape, values.astype(float)).reshape(shape)
+
+    def survival(self, times: ArrayLike) -> np.ndarray:
+        """Computes survival curves: the predictive probability that each entry exceeds each time.
+
+        Args:
+            times: One time, or a vector of them.
+
+        Returns:
+            An array whose axes are those of the site and then any of ``times``, so that each row is
+            a curve.
+        """
+        times = np.asarray(times, float)
+        found = 1 - self.cdf(times.reshape(-1, *(1,) * len(self.shape)))
+        return np.moveaxis(found, 0, -1).reshape(self.shape + times.shape)
 
     def epistemic_interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """Computes the central credible interval of the site's mean, which leaves out the noise.
@@ -251,7 +347,7 @@ class Prediction:
             check_integers("`y`", value, self.site, self._site.integers)
         return (value.astype(int) if self.is_classification else value), kept
 
-    def log_prob(self, y: ArrayLike) -> np.ndarray:
+    def log_prob(self, y: ArrayLike, *, event: ArrayLike | None = None) -> np.ndarray:
         """Computes the log predictive density of observed values, row by row.
 
         The density is averaged over the posterior draws before its logarithm is taken. If a row has
@@ -260,6 +356,8 @@ class Prediction:
 
         Args:
             y: One observed value for each predicted one. Classes are given by their labels.
+            event: For times, whether each is that of the event. Where it is false, the result is
+                the log probability of lasting longer. By default the model says which are censored.
 
         Returns:
             The log density of each row, in nats.
@@ -269,6 +367,7 @@ class Prediction:
         """
         if self._site.kind == "deterministic":
             raise ValueError(f"Site {self.site!r} is deterministic, and so has no density.")
+        self = self._with_events(event)
         (value, kept), total = self._observed(y), np.float64(-np.inf)
 
         def of_part(part: dist.Distribution) -> np.ndarray:

@@ -19,6 +19,7 @@ R = TypeVar("R")
 
 # A compiled function keeps its model alive, and with it any data that the model closes over.
 _PROGRAMS_KEPT = 24
+_FEW_NUMBERS = 200_000
 
 
 class Static:
@@ -124,6 +125,25 @@ def compiled(fn: Callable[P, R], *, optimize: bool = True) -> Callable[P, R]:
             return program(arrays)
         with backend.partitioning(submesh):
             return devices.local(program(arrays))
+
+    return wrapper
+
+
+def compiled_for_one_run(fn: Callable[P, R]) -> Callable[P, R]:
+    """As `compiled`, for a program that seldom runs, and so is not worth optimising if it is small.
+
+    Its size is that of the arrays that it takes, and of the ``layout`` of any argument.
+    """
+    brief, long = compiled(fn, optimize=False), compiled(fn)
+
+    @functools.wraps(fn)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        sized = [
+            *jax.tree.leaves((args, kwargs)),
+            *(getattr(x, "layout", 0) for x in args if not is_numeric(x)),
+        ]
+        is_small = sum(getattr(x, "size", 0) for x in sized) <= _FEW_NUMBERS
+        return (brief if is_small else long)(*args, **kwargs)
 
     return wrapper
 

@@ -179,7 +179,9 @@ def decode_arguments(
     gaps = [x["name"] for x in records if any(array["left_out"] for array in x["arrays"])]
     message = f"This needs training data that the file left out. Give it back with {_remedy(gaps)}."
     found = [
-        _encoded(model, i, given[name]) if name in given else _stored(records[i]["value"], message)
+        _encoded(model, name, given[name])
+        if name in given
+        else _stored(records[i]["value"], message)
         for i, name in enumerate(names)
     ]
     args, kwargs = tuple(found[:count]), dict(zip(names[count:], found[count:], strict=True))
@@ -205,10 +207,10 @@ def _remedy(names: list[str]) -> str:
     return f"`load(path, model, arguments={{{', '.join(f'{name!r}: ...' for name in names)}}})`"
 
 
-def _encoded(model: Model, number: int, value: Any) -> Any:
+def _encoded(model: Model, name: str, value: Any) -> Any:
     if not isinstance(model, EncodedModel) or value is None:
         return value
-    return model.encode_targets(value) if number else model.encode_inputs(value)
+    return model.encode_argument(name, value)
 
 
 def _stored(node: Node, message: str) -> Any:

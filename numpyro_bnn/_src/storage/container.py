@@ -22,7 +22,7 @@ from numpyro_bnn._src.runtime.files import replacing
 Node: TypeAlias = Any
 FilePath: TypeAlias = str | os.PathLike[str]
 
-FORMAT, VERSION = "numpyro_bnn.posterior", 1
+FORMAT, VERSION = "numpyro_bnn.posterior", 2
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
     "BF16": np.dtype(jnp.bfloat16),
@@ -55,7 +55,7 @@ def _native(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.isnative else dtype.newbyteorder()
 
 
-def write(path: FilePath, document: dict[str, Node]) -> None:
+def write(path: FilePath, document: dict[str, Node], version: int = 1) -> None:
     """Writes the file atomically. Equal arrays are stored once."""
     tensors: dict[str, np.ndarray] = {}
     by_digest: dict[str, str] = {}
@@ -78,7 +78,7 @@ def write(path: FilePath, document: dict[str, Node]) -> None:
         packed = pack(document, "")
         packed["checksums"] = [{"name": name, "sha256": x} for x, name in by_digest.items()]
         text = json.dumps(packed, allow_nan=False, separators=(",", ":"))
-        metadata = {"format": FORMAT, "version": str(VERSION), "document": text}
+        metadata = {"format": FORMAT, "version": str(version), "document": text}
         metadata["sha256"] = hashlib.sha256(text.encode()).hexdigest()
         try:
             safetensors.numpy.save_file(tensors, temporary, metadata)
@@ -185,7 +185,7 @@ def _check_version(path: FilePath, metadata: dict[str, str]) -> None:
             f"{os.fspath(path)!r} has the newer format {version[:9]}, and this release reads up to "
             f"version {VERSION}. Upgrade numpyro_bnn."
         )
-    if version != str(VERSION):
+    if version not in map(str, range(1, VERSION + 1)):
         raise _damaged(path, f"its format has the unknown version {version[:20]!r}")
 
 

@@ -27,6 +27,11 @@ def encode_model(model: Model) -> dict[str, Node]:
     }
 
 
+def least_version(node: Node) -> int:
+    """The first version of the format whose readers all understand this model's node."""
+    return 2 if "encoding" in (node["ready_made"] or {"inputs": ()})["inputs"] else 1
+
+
 def decode_model(node: Node, given: Model | None, limit: int) -> Model:
     """The model to load into.
 

@@ -91,7 +91,7 @@ def save(
             "posterior": _encode(posterior, None),
         }
         document["check"], obstacle = _check(posterior, arguments.left_out(records, target.call))
-        container.write(path, document)
+        container.write(path, document, model.least_version(document["model"]))
     # Only now, since a filter may make a warning an error.
     for name, content in unstorable.items():
         warnings.warn(

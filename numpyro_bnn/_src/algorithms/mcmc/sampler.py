@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 import jax
 
 from numpyro_bnn._src.model.target import Target
-from numpyro_bnn._src.runtime.compiled import compiled
+from numpyro_bnn._src.runtime.compiled import compiled_for_one_run
 from numpyro_bnn._src.types import Position
 
 
@@ -68,7 +68,7 @@ class Sampler(Protocol[State]):
         """
 
 
-@compiled
+@compiled_for_one_run
 def init_chains(
     sampler: Sampler[State], target: Target, rng_key: jax.Array, z: Position, num_warmup: int
 ) -> State:

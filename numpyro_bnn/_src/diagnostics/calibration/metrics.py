@@ -12,6 +12,8 @@ import numpyro.distributions as dist
 from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
+from numpyro_bnn._src.diagnostics.calibration.checks import check_prediction
+from numpyro_bnn._src.diagnostics.calibration.survival import concordance, integrated_brier
 from numpyro_bnn._src.options import check_count, check_fraction, fixed_key
 from numpyro_bnn._src.posterior import Prediction
 from numpyro_bnn._src.posterior.evaluation import mixture, parts
@@ -21,18 +23,20 @@ _CRPS_PARTNERS = 100  # Pairing each component with all the others would take qu
 _CRPS_DRAWS = 4000  # The draws that estimate the score where it has no closed form.
 
 
-def nll(prediction: Prediction, y: ArrayLike) -> float:
+def nll(prediction: Prediction, y: ArrayLike, *, event: ArrayLike | None = None) -> float:
     """Computes the negative log predictive density of held-out targets.
 
     Args:
         prediction: The result of `Posterior.predict` or `prior_predict`.
         y: The true values or labels, in the shape of the prediction.
+        event: For times, whether each is that of the event, as for `Prediction.log_prob`.
 
     Returns:
         The mean score in nats. For classes it is that of one label, such as a pixel's. For numbers
         it is that of one row, with all its outputs together. Lower is better.
     """
     check_prediction(prediction)
+    prediction = prediction._with_events(event)
     value, kept = prediction._observed(y)
     if not prediction.is_classification or value.ndim < 2:
         return -_mean(prediction.log_prob(y), kept.any(axis=tuple(range(1, kept.ndim))))
@@ -171,7 +175,9 @@ def coverage(prediction: Prediction, y: ArrayLike, *, level: float = 0.9) -> flo
     return float(coverages(prediction, y, np.array([level]))[0])
 
 
-def scores(prediction: Prediction, y: ArrayLike) -> dict[str, float]:
+def scores(
+    prediction: Prediction, y: ArrayLike, *, event: ArrayLike | None = None
+) -> dict[str, float]:
     """Computes every score that applies to a prediction, each with its default options.
 
     Like each score alone, it leaves out the entries that the model masks on the predicted rows,
@@ -180,11 +186,13 @@ def scores(prediction: Prediction, y: ArrayLike) -> dict[str, float]:
     Args:
         prediction: The result of `Posterior.predict` or `prior_predict`.
         y: The true values or labels, in the shape of the prediction.
+        event: For times, whether each is that of the event, as for `Prediction.log_prob`.
 
     Returns:
         The scores by name. For classes they are "nll", "accuracy", "brier" and "ece". For numbers
         they are "nll", "rmse", "crps" and the "coverage" of the 90% interval. A deterministic site
-        has no "nll", and a site with censored targets has nothing else.
+        has no "nll", and a site with censored targets has nothing else. With ``event``, or from
+        `models.survival`, they are "nll", "concordance" and "integrated_brier".
 
     Examples:
         >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
@@ -207,24 +215,12 @@ def scores(prediction: Prediction, y: ArrayLike) -> dict[str, float]:
     chosen: list[Callable[..., float]] = (
         [] if isinstance(prediction._stacked, dist.Delta) else [nll]
     )
-    if not prediction._is_censored:
+    prediction = prediction._with_events(event)
+    if event is not None or (prediction._encoder is not None and prediction._encoder.is_censored):
+        chosen += [concordance, integrated_brier]
+    elif not prediction._is_censored:
         chosen += [accuracy, brier, ece] if prediction.is_classification else [rmse, crps, coverage]
     return {score.__name__: score(prediction, y) for score in chosen}
-
-
-def check_prediction(prediction: object, caller: str = "", *, classes: bool | None = None) -> None:
-    """Requires a `Prediction` for the function ``caller``: of classes, numbers, or either."""
-    if not isinstance(prediction, Prediction):
-        raise ValueError(
-            "`prediction` must be what `Posterior.predict` or `prior_predict` returns, got "
-            f"{type(prediction).__name__}."
-        )
-    if classes is not None and prediction.is_classification != classes:
-        wanted, held = ("classes", "numbers") if classes else ("numbers", "classes")
-        raise ValueError(
-            f"`{caller}` is for {wanted}, but site {prediction.site!r} holds {held}. Predict "
-            "another `site`, or use `scores` and `plots.reliability`, which take either."
-        )
 
 
 def confidence_bins(
@@ -254,10 +250,10 @@ def coverages(prediction: Prediction, y: ArrayLike, levels: np.ndarray) -> np.nd
 
 def _exact_targets(prediction: Prediction, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """The targets and which of them count, for a score that takes none of them to be a bound."""
-    if prediction._is_censored:
+    if prediction._with_events(None)._is_censored:
         raise ValueError(
             f"This score would take the censored targets of site {prediction.site!r} for exact "
-            "values. Use `nll`, or predict only the rows that are not censored."
+            "values. Use `nll`, `concordance` or `integrated_brier`."
         )
     return prediction._observed(y)
 

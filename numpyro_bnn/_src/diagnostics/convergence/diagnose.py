@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from numpyro_bnn._src.diagnostics.convergence.processes import check_processes
+from numpyro_bnn._src.diagnostics.convergence.support import check_support
 from numpyro_bnn._src.diagnostics.convergence.underfit import (
     check_prior_and_confidence,
     has_discrete_sites,
@@ -28,7 +29,8 @@ def diagnose(posterior: Posterior, rng_key: jax.Array) -> Report:
     and the step size. For a variational or Laplace fit it checks that the optimum was reached,
     because draws from an approximation are independent whether or not it has converged. For a
     network it also checks whether the prior is far too narrow or too wide for the data, and whether
-    the class probabilities are underconfident.
+    the class probabilities are underconfident. If the targets are counts, amounts or proportions,
+    it checks that the predictions keep to their range.
 
     A report without problems does not show that an approximation has the right shape, or that the
     posterior has no other mode. Its ``notes`` list such limits.
@@ -66,6 +68,7 @@ def diagnose(posterior: Posterior, rng_key: jax.Array) -> Report:
         findings.problems = _after_interruption(posterior.record.interrupted, findings.problems)
     elif not any(problem.code == "not_finite" for problem in findings.problems):
         check_prior_and_confidence(posterior, rng_key, findings)
+        check_support(posterior, rng_key, findings)
     return findings.report(repr(posterior))
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from narwhals.dependencies import is_into_series
 
 Columns = tuple[Any, ...]
 
@@ -16,6 +17,11 @@ def is_frame(value: Any) -> bool:
     """Whether ``value`` is a table with named columns."""
     kind = type(value)  # A pandas Series answers to the labels of its rows as attributes.
     return hasattr(kind, "columns") and (hasattr(kind, "to_numpy") or _is_arrow(value))
+
+
+def is_series(value: Any) -> bool:
+    """Whether ``value`` is one column of such a table."""
+    return is_into_series(value)
 
 
 def _is_arrow(value: Any) -> bool:
@@ -76,7 +82,7 @@ def matched(values: Mapping[str, Any], expected: Mapping[str, Columns]) -> dict[
         alike = [other for other, own in columns.items() if set(own) == set(columns[name])]
         first = min(alike, key=lambda other: other not in expected)
         if _is_reordered(columns[name], columns[first]):
-            _warn(
+            warn(
                 f"`{name}` has the columns of `{first}` in another order, and is read in the order "
                 f"{list(columns[first])}. Pass it in that order, or as an array to keep its own."
             )
@@ -86,7 +92,7 @@ def matched(values: Mapping[str, Any], expected: Mapping[str, Columns]) -> dict[
         if index is None or name in columns:
             continue
         if _is_labelled_by(index, order) and tuple(index) != order:
-            _warn(
+            warn(
                 f"The index of `{name}` holds the columns of `{frame}` in another order, and its "
                 f"rows are read in the order {list(order)}. Pass it in that order, or as an array "
                 "to keep its own."
@@ -129,7 +135,7 @@ def warn_of_indexes(values: Mapping[str, Any]) -> None:
 def _warn_of_indexes(indexes: Mapping[str, Any]) -> None:
     for (first, index), (name, other) in itertools.combinations(indexes.items(), 2):
         if _is_shuffled(index, other):
-            return _warn(
+            return warn(
                 f"The indexes of `{first}` and `{name}` hold the same labels in another order, and "
                 f"rows are matched by position. To match them by label, pass "
                 f"`{name}.loc[{first}.index]`. If the order is right, pass `{name}.to_numpy()`."
@@ -164,7 +170,7 @@ class Expected:
         return with_columns("y", y, self.columns)
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     """Warns at the line that called the package, which is at no fixed depth."""
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith("numpyro_bnn."):

@@ -14,7 +14,7 @@ from numpyro_bnn._src.model.families import mask_of, unwrap
 from numpyro_bnn._src.model.processes.health import fatal_error
 from numpyro_bnn._src.model.processes.messages import Processes
 from numpyro_bnn._src.model.processes.mixing import mixed
-from numpyro_bnn._src.runtime.compiled import compiled
+from numpyro_bnn._src.runtime.compiled import compiled, compiled_for_one_run
 from numpyro_bnn._src.types import Batch, Position
 
 T = TypeVar("T", bound=BaseTarget)
@@ -24,7 +24,7 @@ _SHIFTS_TRIED = 60
 _MAX_ROWS = 2048  # At once, if minibatches suggest that all the rows might not fit in memory.
 
 
-@compiled
+@compiled_for_one_run
 def _log_probs(
     target: BaseTarget, position: Position, batch: Batch, rng_key: jax.Array
 ) -> dict[str, Any]:

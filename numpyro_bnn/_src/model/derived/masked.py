@@ -65,9 +65,12 @@ class _MaskedEncoded(EncodedModel):
     model: Any
     sites: tuple[str, ...] = field(metadata={"static": True})
 
-    def encode(self, x: Any, y: Any = None) -> tuple[Any, Any]:
-        inputs, targets = self.model.encode(x[0], y)
-        return (inputs, x[1]), targets
+    def __call__(self, x: Any, y: Any = None, *rest: Any) -> Any:
+        return self.run(x, y, *rest)
+
+    def encode(self, x: Any, y: Any = None, *rest: Any) -> tuple[Any, ...]:
+        inputs, *others = self.model.encode(x[0], y, *rest)
+        return (inputs, x[1]), *others
 
     def encode_inputs(self, x: Any) -> Any:
         return self.encode(x)[0]
@@ -75,9 +78,13 @@ class _MaskedEncoded(EncodedModel):
     def encode_targets(self, y: Any) -> Any:
         return self.model.encode_targets(y)
 
-    def forward(self, x: Any, y: Any = None) -> Any:
+    def forward(self, x: Any, y: Any = None, *rest: Any) -> Any:
         with _mask_rows(self.sites, x[1]):
-            return self.model.forward(x[0], y)
+            return self.model.forward(x[0], y, *rest)
+
+    @property
+    def has_latent_scales(self) -> bool:
+        return self.model.has_latent_scales
 
     @property
     def learns_prior(self) -> bool:

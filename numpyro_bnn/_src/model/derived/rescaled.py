@@ -73,8 +73,14 @@ class RescaledEncoded(Rescaled, EncodedModel):
             raise AttributeError(name)
         return getattr(self.model, name)
 
-    def encode(self, x: Any, y: Any = None) -> tuple[Any, Any]:
-        return self.model.encode(x, y)
+    def encode(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        return self.model.encode(*args, **kwargs)
+
+    def encode_argument(self, name: str, value: Any) -> Any:
+        return self.model.encode_argument(name, value)
+
+    def without_targets(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        return self.model.without_targets(*args, **kwargs)
 
     def encode_inputs(self, x: Any) -> Any:
         return self.model.encode_inputs(x)
@@ -82,9 +88,9 @@ class RescaledEncoded(Rescaled, EncodedModel):
     def encode_targets(self, y: Any) -> Any:
         return self.model.encode_targets(y)
 
-    def forward(self, x: Any, y: Any = None) -> Any:
+    def forward(self, *args: Any) -> Any:
         with self._handler():
-            return self.model.forward(x, y)
+            return self.model.forward(*args)
 
     @property
     def classes(self) -> np.ndarray | None:

@@ -14,7 +14,7 @@ from numpyro_bnn._src.model.call import Call
 from numpyro_bnn._src.model.density import Term
 from numpyro_bnn._src.model.rows.batching import ARGUMENTS, Batching
 from numpyro_bnn._src.model.rows.sets import TRIAL_ROWS
-from numpyro_bnn._src.runtime.compiled import compiled
+from numpyro_bnn._src.runtime.compiled import compiled_for_one_run
 from numpyro_bnn._src.types import Position, PyTree
 
 _TRIALS = 8
@@ -100,7 +100,7 @@ def _terms(call: Call, batching: Batching, position: Position, rows: Any) -> dic
     return batching.terms(call, batching.localize(position, batch), batch)
 
 
-@compiled
+@compiled_for_one_run
 def _trial_totals(
     call: Call, batching: Batching, position: Position, shrink: float
 ) -> dict[str, jax.Array]:

@@ -1,6 +1,7 @@
 """Compiled summaries of an equal mixture of distributions, stacked on their first axis."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -155,11 +156,29 @@ def quantiles(stacked: dist.Distribution, shape: Shape, levels: Any) -> jax.Arra
     """The quantiles of each entry of the mixture, by inverting its distribution function."""
     starts = jax.vmap(lambda base: jnp.broadcast_to(typical_value(base), shape))(stacked)
     start, is_discrete = starts.astype(float).mean(axis=0), _is_discrete(stacked)
-
-    def of_mixture(value: jax.Array) -> jax.Array:
-        return jax.vmap(lambda base: jnp.broadcast_to(cdf(base, value), shape))(stacked).mean(0)
-
+    of_mixture = partial(_cdf, stacked, shape)
     return jax.lax.map(lambda level: invert(of_mixture, level, start, is_discrete), levels)
+
+
+@compiled
+def cdfs(stacked: dist.Distribution, shape: Shape, values: Any) -> jax.Array:
+    """The mixture's distribution function at each of some values of that shape."""
+    return jax.lax.map(partial(_cdf, stacked, shape), values)
+
+
+def _cdf(stacked: dist.Distribution, shape: Shape, value: jax.Array) -> jax.Array:
+    return jax.vmap(lambda base: jnp.broadcast_to(cdf(base, value), shape))(stacked).mean(0)
+
+
+@compiled
+def right_censored(stacked: dist.Distribution, censored: Any) -> Any:
+    """Each component with these marks of censoring, in the place of any that it has."""
+
+    def one(base: Any) -> Any:
+        inner = base.base_dist if isinstance(base, dist.RightCensoredDistribution) else base
+        return dist.RightCensoredDistribution(inner, censored)
+
+    return jax.vmap(one)(stacked)
 
 
 def _is_discrete(stacked: dist.Distribution) -> bool:

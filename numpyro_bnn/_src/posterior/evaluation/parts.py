@@ -10,7 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from numpyro_bnn._src.model.families import BERNOULLI, CATEGORICAL, has_outputs, parameters
-from numpyro_bnn._src.options import check_memory
+from numpyro_bnn._src.options import check_memory, fixed_key
 from numpyro_bnn._src.posterior.evaluation import chunks, mixture
 from numpyro_bnn._src.posterior.evaluation.mixture import Shape
 from numpyro_bnn._src.runtime.compiled import compiled
@@ -157,6 +157,22 @@ def quantiles(stacked: dist.Distribution, shape: Shape, levels: np.ndarray) -> n
         return np.moveaxis(np.asarray(found), 0, -1)
 
     return np.moveaxis(by_rows(of_rows, stacked, shape, repeats * count_of(stacked)), -1, 0)
+
+
+def cdfs(stacked: dist.Distribution, shape: Shape, values: np.ndarray) -> np.ndarray:
+    """The mixture's distribution function at a stack of values: exact, or else from draws."""
+    total, size = np.zeros(values.shape), count_of(stacked)
+    if mixture.has_cdf(stacked, shape):
+        length = chunks.even_length(size, chunks.BLOCK // width_of(stacked, shape))
+        for start in range(0, size, length):
+            part = _part(stacked, slice(start, min(start + length, size)))
+            total += count_of(part) * precisely(mixture.cdfs, part, shape, values)
+    else:
+        size *= -(-_LEAST_DRAWS // size)
+        size = count_of(stacked) if isinstance(stacked, dist.Delta) else size
+        for _, found in draws(stacked, shape, fixed_key(), size):
+            total += [(found <= value).sum(axis=0) for value in values]
+    return (total / size).astype(jax.dtypes.canonicalize_dtype(float))
 
 
 def _repeats(stacked: dist.Distribution, levels: np.ndarray) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from numpyro_bnn._src.model import rows
-from numpyro_bnn._src.model.call import Arguments, signature_of
+from numpyro_bnn._src.model.call import Arguments, check_signature, signature_of
 from numpyro_bnn._src.model.checks.data import check_data
 from numpyro_bnn._src.model.checks.indices import check_indices
 from numpyro_bnn._src.model.checks.precision import warn_of_rounding
@@ -154,7 +154,8 @@ def without_labels(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Drops labels that would have to be encoded, and passes None for any that are required."""
     if isinstance(model, EncodedModel):
-        return args[:1], {name: value for name, value in kwargs.items() if name != "y"}
+        check_signature(model, args, kwargs)
+        return model.without_targets(*args, **kwargs), {}
     signature = signature_of(model)
     for i, parameter in enumerate(signature.parameters.values() if signature else ()):
         required = parameter.default is inspect.Parameter.empty

@@ -1,16 +1,18 @@
 """Stochastic-gradient Hamiltonian Monte Carlo: the Langevin sampler with momentum."""
 
 from collections.abc import Iterable
+from typing import Any, Literal
 
 from jax.typing import ArrayLike
 
 from numpyro_bnn._src.algorithms.mcmc.chains import Budget
+from numpyro_bnn._src.algorithms.mcmc.sgmcmc.kronecker import KroneckerSampler, kronecker_method
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.langevin import LangevinSampler
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.preconditioner import Precondition
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.sgld import LangevinKernel, langevin_method
 from numpyro_bnn._src.algorithms.method import Method
 from numpyro_bnn._src.algorithms.starts import Start, starting
-from numpyro_bnn._src.options import Rate
+from numpyro_bnn._src.options import Rate, check_choice
 from numpyro_bnn._src.types import Model, Temper
 
 _MOMENTUM_DECAY = 0.9  # The momentum then lasts for about ten steps.
@@ -23,8 +25,8 @@ def sghmc(
     num_warmup: int | None = None,
     num_samples: int | None = None,
     step_size: Rate | None = None,
-    momentum_decay: float = _MOMENTUM_DECAY,
-    precondition: Precondition = LangevinSampler.precondition,
+    momentum_decay: float | None = None,
+    precondition: Precondition | Literal["kron"] = LangevinSampler.precondition,
     cyclical: bool = LangevinSampler.cyclical,
     max_excess_variance: float = LangevinSampler.max_excess_variance,
     warm_start: bool = LangevinSampler.warm_start,
@@ -39,23 +41,26 @@ def sghmc(
     Args:
         num_steps: The number of gradient steps of each chain, warm-up included. The default is from
             5,000 to 40,000, as the cost of a step allows. On large data it rises to 20 epochs, or
-            200,000 steps if that is less.
+            200,000 steps if that is less. With "kron" it starts from 4,000, and follows the rows.
         num_chains: The number of chains. The default is 4. R-hat needs several to notice a missed
             mode.
         num_warmup: How many of the steps are warm-up, in which the sampler tunes itself. The
             default is half of them.
         num_samples: About how many evenly spaced draws each chain keeps. The default is 500, or
-            fewer if all the draws together would exceed 256 MB.
+            fewer if all the draws together would exceed 256 MB. With "kron" a network keeps 100.
         step_size: A fixed step size, which is half the square of the integrator's time step.
             Without momentum it is the step size of SGLD. By default warm-up tunes it. Even a fixed
             step size is halved if the chain diverges.
             It may be a schedule, as optax makes one, which is read once for each draw.
-        momentum_decay: The share of the momentum that remains after a step. The default is 0.9, and
-            0 gives SGLD. Values nearer to 1 travel further in one direction, but amplify minibatch
-            noise.
+        momentum_decay: The share of the momentum that remains after a step. The default is 0.9, or
+            0.995 with "kron". Values nearer to 1 travel further in one direction, but amplify
+            minibatch noise, and 0 gives SGLD.
         precondition: The form of the preconditioner: "value" learns a scale for each latent value,
             "layer" learns one for each site, and False uses the identity. The default, True, learns
-            a dense matrix for up to 64 values, and is "layer" for more.
+            a dense matrix for up to 64 values, and is "layer" for more. "kron" learns a scale for
+            each value in the Kronecker eigenbasis of its layer, and mixes far sooner on a network
+            with layers of up to a few hundred units. It has a thermostat, and non-centres weights
+            whose scale is a latent site. It takes no schedule, cycles or ``max_excess_variance``.
         cyclical: Whether the step size falls to zero along a cosine between one draw and the next.
             Large steps then explore, and each draw is taken where the steps are smallest. The
             default is False. With True, ``num_samples`` counts the cycles, and by default each has
@@ -63,6 +68,7 @@ def sghmc(
         max_excess_variance: The fraction by which minibatch noise may inflate the posterior
             variance. The default is 0.1. A larger one allows larger steps.
         warm_start: Whether warm-up begins by moving towards a mode with Adam. The default is True.
+            With "kron", a network's warm-up begins a little colder instead.
         start: Where the chains begin: a point estimate, a Gaussian posterior (its mean is used), a
             dict of values for some sites, or ``"init"`` for a module's own. By default that is
             where the model's sites start, which for most is at random.
@@ -94,13 +100,38 @@ def sghmc(
         Leimkuhler and Matthews (2013), *Rational construction of stochastic numerical methods for
         molecular sampling*.
     """
-    sampler = LangevinSampler(
-        1, step_size, precondition, max_excess_variance, warm_start, momentum_decay, cyclical
+    sampler = _sampler(
+        step_size, precondition, max_excess_variance, warm_start, momentum_decay, cyclical
     )
-    return starting(
-        langevin_method("sghmc", sampler, Budget(num_steps, num_chains, num_warmup, num_samples)),
-        start,
-    )
+    budget = Budget(num_steps, num_chains, num_warmup, num_samples)
+    if isinstance(sampler, KroneckerSampler):
+        return starting(kronecker_method(sampler, budget), start)
+    return starting(langevin_method("sghmc", sampler, budget), start)
+
+
+def _sampler(
+    step_size: Rate | None,
+    precondition: Precondition | Literal["kron"],
+    max_excess_variance: float,
+    warm_start: bool,
+    momentum_decay: float | None,
+    cyclical: bool,
+) -> LangevinSampler | KroneckerSampler:
+    check_choice("precondition", precondition, (True, False, "layer", "value", "kron"))
+    if precondition != "kron":
+        decay = _MOMENTUM_DECAY if momentum_decay is None else momentum_decay
+        return LangevinSampler(
+            1, step_size, precondition, max_excess_variance, warm_start, decay, cyclical
+        )
+    is_usual = max_excess_variance == LangevinSampler.max_excess_variance
+    if callable(step_size) or cyclical or not is_usual:
+        raise ValueError(
+            '`precondition="kron"` takes steps of one size. Give `step_size` a number, and leave '
+            "out `cyclical` and `max_excess_variance`."
+        )
+    given = {"step_size": step_size, "momentum_decay": momentum_decay}
+    options: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
+    return KroneckerSampler(warm_start=warm_start, **options)
 
 
 class SGHMC(LangevinKernel):
@@ -120,18 +151,22 @@ class SGHMC(LangevinKernel):
             Without momentum it is the step size of SGLD. By default warm-up tunes it. Even a fixed
             step size is halved if the chain diverges.
             It may be a schedule, as optax makes one, which is read once for each draw.
-        momentum_decay: The share of the momentum that remains after a step. The default is 0.9, and
-            0 gives SGLD. Values nearer to 1 travel further in one direction, but amplify minibatch
-            noise.
+        momentum_decay: The share of the momentum that remains after a step. The default is 0.9, or
+            0.995 with "kron". Values nearer to 1 travel further in one direction, but amplify
+            minibatch noise, and 0 gives SGLD.
         precondition: The form of the preconditioner: "value" learns a scale for each latent value,
             "layer" learns one for each site, and False uses the identity. The default, True, learns
-            a dense matrix for up to 64 values, and is "layer" for more.
+            a dense matrix for up to 64 values, and is "layer" for more. "kron" learns a scale for
+            each value in the Kronecker eigenbasis of its layer, and mixes far sooner on a network
+            with layers of up to a few hundred units. It has a thermostat, and non-centres weights
+            whose scale is a latent site. It takes no schedule, cycles or ``max_excess_variance``.
         cyclical: Whether the step size falls to zero along a cosine between one draw and the next.
             Large steps then explore, and each draw is taken where the steps are smallest. The
             default is False.
         max_excess_variance: The fraction by which minibatch noise may inflate the posterior
             variance. The default is 0.1. A larger one allows larger steps.
         warm_start: Whether warm-up begins by moving towards a mode with Adam. The default is True.
+            With "kron", a network's warm-up begins a little colder instead.
         temperature: The temperature T. The default, 1, gives the ordinary posterior.
         temper: What T applies to. The default, "likelihood", targets ``p(D|w)^(1/T) p(w)``, and
             "posterior" targets ``(p(D|w) p(w))^(1/T)``.
@@ -172,8 +207,8 @@ class SGHMC(LangevinKernel):
         batch_size: int | None = None,
         steps_per_sample: int | None = None,
         step_size: Rate | None = None,
-        momentum_decay: float = _MOMENTUM_DECAY,
-        precondition: Precondition = LangevinSampler.precondition,
+        momentum_decay: float | None = None,
+        precondition: Precondition | Literal["kron"] = LangevinSampler.precondition,
         cyclical: bool = LangevinSampler.cyclical,
         max_excess_variance: float = LangevinSampler.max_excess_variance,
         warm_start: bool = LangevinSampler.warm_start,
@@ -181,8 +216,8 @@ class SGHMC(LangevinKernel):
         temper: Temper = "likelihood",
         likelihood: str | Iterable[str] | None = None,
     ) -> None:
-        sampler = LangevinSampler(
-            1, step_size, precondition, max_excess_variance, warm_start, momentum_decay, cyclical
+        sampler = _sampler(
+            step_size, precondition, max_excess_variance, warm_start, momentum_decay, cyclical
         )
         super().__init__(
             model, sampler, batch_size, steps_per_sample, temperature, temper, likelihood

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from numpyro_bnn._src.algorithms.mcmc.chains import Budget, run_chains
 from numpyro_bnn._src.algorithms.mcmc.kernel import TargetKernel
 from numpyro_bnn._src.algorithms.mcmc.record import MAX_INFLATION, ChainRecord
+from numpyro_bnn._src.algorithms.mcmc.sgmcmc.kronecker import KroneckerSampler
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.langevin import LangevinSampler, LangevinState
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.preconditioner import Precondition
 from numpyro_bnn._src.algorithms.method import Algorithm, Method
@@ -166,7 +167,7 @@ class LangevinKernel(TargetKernel):
     def __init__(
         self,
         model: Model,
-        sampler: LangevinSampler,
+        sampler: LangevinSampler | KroneckerSampler,
         batch_size: int | None,
         steps_per_sample: int | None,
         temperature: ArrayLike,
@@ -181,10 +182,11 @@ class LangevinKernel(TargetKernel):
         self._options["admits"] = ("noise",)
         self._langevin, self._steps_per_sample = sampler, steps_per_sample
 
-    def _build_sampler(self, target: Target) -> LangevinSampler:
+    def _build_sampler(self, target: Target) -> LangevinSampler | KroneckerSampler:
         is_long = target.layout.size <= _CHEAP_SIZE or self._langevin.cyclical
         steps = self._steps_per_sample or (_CHEAP_STEPS if is_long else _COSTLY_STEPS)
-        return replace(self._langevin, steps_per_sample=steps)
+        sampler = replace(self._langevin, steps_per_sample=steps)
+        return sampler.suited_to(target) if isinstance(sampler, KroneckerSampler) else sampler
 
     def get_diagnostics_str(self, state: LangevinState) -> str:
         return f"steps of size {state.step_size:.2e}. energy={state.minibatch_energy:.4g}"

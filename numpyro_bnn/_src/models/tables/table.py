@@ -64,6 +64,21 @@ class Table:
         """A label for each column."""
         return list(self.columns or range(self.width))
 
+    @property
+    def features(self) -> list[str | int]:
+        """A label for each column of the matrix that `read` returns."""
+        return self.labels
+
+    @property
+    def sources(self) -> np.ndarray:
+        """The column that each feature comes from."""
+        return np.arange(self.width)
+
+    @property
+    def is_indicator(self) -> np.ndarray:
+        """Which features lie between -1 and 1 by construction, and need no scaling."""
+        return np.zeros(self.width, bool)
+
     def read(self, data: Any) -> Any:
         """Returns a (rows, width) matrix: checked float64 on the host, or a tracer."""
         if isinstance(data, jax.core.Tracer):
@@ -73,7 +88,9 @@ class Table:
         if names is None:
             matrix = self._numbers(self._flattened(as_array(self.argument, data)), self.labels)
         else:
-            matrix = self._read_frame(data, names)
+            columns = [as_array(self.argument, x)[:, None] for x in self._frame_columns(data)]
+            pairs = zip(columns, self.columns or names, strict=True)
+            matrix = np.hstack([self._numbers(column, [name]) for column, name in pairs])
             if self.columns is None:
                 return self._checked_finite(matrix, list(names))
         return self._checked_finite(matrix, self.labels)
@@ -92,7 +109,10 @@ class Table:
         for start in range(0, len(data), count := sources.rows_in_part(data)):
             yield self.read_rows(data, np.arange(start, min(start + count, len(data))))
 
-    def _read_frame(self, frame: Any, names: tuple[str, ...]) -> np.ndarray:
+    def _frame_columns(self, frame: Any) -> list[Any]:
+        """A frame's columns, in the order of the training data."""
+        names = _column_names(self.argument, frame) or ()
+        check_has_rows(self.argument, (len(frame),))
         given = dict(zip(names, frames.each_column(frame), strict=True))
         wanted = self.columns or names
         if set(wanted) != set(names):
@@ -104,8 +124,7 @@ class Table:
                 f"order: {list(wanted)}."
             )
         self._check_shape((len(frame), len(names)))
-        columns = [as_array(self.argument, given[name])[:, None] for name in wanted]
-        return np.hstack([self._numbers(c, [n]) for c, n in zip(columns, wanted, strict=True)])
+        return [given[name] for name in wanted]
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         if (shape[1:] or (1,)) not in (self.row_shape, (self.width,)):
@@ -128,8 +147,7 @@ class Table:
             if matrix.dtype != object or not isinstance(value, Real | Decimal | np.bool_):
                 raise ValueError(
                     f"{self.argument} has {value!r} in row {row}, column {labels[column]!r}, "
-                    "which is not a real number. Fill in missing values, one-hot encode "
-                    "categories and convert dates to numbers."
+                    "which is not a real number. Drop the row, or give a number."
                 )
         return matrix.astype(np.float64)
 
@@ -175,6 +193,14 @@ def as_array(argument: str, data: Any) -> np.ndarray:
     return array
 
 
+def is_numbers(data: Any) -> bool:
+    """Whether data is an array whose type allows nothing but real numbers."""
+    is_array = isinstance(data, np.ndarray | jax.Array) or scipy.sparse.issparse(data)
+    if not is_array or np.ma.isMaskedArray(data):
+        return False
+    return data.dtype.kind == "b" or _is_real(data.dtype)
+
+
 def check_has_rows(argument: str, shape: tuple[int, ...]) -> None:
     """Refuses a scalar, and an array with no rows."""
     if not shape:
@@ -183,17 +209,17 @@ def check_has_rows(argument: str, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{argument} has no rows. Give at least one.")
 
 
-def check_same_length(x: Any, y: Any) -> None:
+def check_same_length(x: Any, y: Any, name: str = "y") -> None:
     """Refuses inputs and targets with different numbers of rows."""
-    inputs, targets = _count_rows(x), _count_rows(y)
+    inputs, targets = count_rows(x), count_rows(y)
     if inputs != targets:
         raise ValueError(
-            f"x has {inputs} rows but y has {targets}, so row {min(inputs, targets)} has no "
-            "partner. Give one target for each row of x."
+            f"x has {inputs} rows but {name} has {targets}, so row {min(inputs, targets)} has no "
+            "partner. Give one entry for each row of x."
         )
 
 
-def _count_rows(data: Any) -> int:
+def count_rows(data: Any) -> int:
     """The length of data, which a sparse matrix does not answer to."""
     return data.shape[0] if scipy.sparse.issparse(data) else len(data)
 

@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numpyro_bnn._src.models.table import as_array, check_has_rows
+from numpyro_bnn._src.model.arguments import frames
+from numpyro_bnn._src.models.tables.table import as_array, check_has_rows
 
 _Array = TypeVar("_Array", jax.Array, np.ndarray)
 
@@ -19,7 +21,7 @@ class Labels:
     """The classes seen in training.
 
     Attributes:
-        values: The sorted labels.
+        values: The labels, sorted or in their own order.
         dtype: Their NumPy type, which also tells (0, 1) from (False, True).
     """
 
@@ -35,6 +37,24 @@ class Labels:
                 f"y has only the class {classes.tolist()[0]!r}. Give rows of at least two classes."
             )
         return cls(tuple(classes.tolist()), "str" if _is_text(classes) else classes.dtype.name)
+
+    @classmethod
+    def in_order(cls, y: ArrayLike, order: Any) -> "Labels":
+        """Returns the classes in the given order, or else in that of their type."""
+        order = _own_order(y) if order is None else order
+        if order is None:
+            if (found := cls.of(y)).dtype == "str":
+                raise ValueError(
+                    f"The labels {list(found.values)} have no order of their own. Give `order`, "
+                    "from the lowest to the highest, or pass an ordered categorical type."
+                )
+            return found
+        classes = _read(list(order))
+        if len(set(classes.tolist())) != len(classes) or len(classes) < 2:
+            raise ValueError(f"`order` must name two or more classes, each once; got {order!r}.")
+        labels = cls(tuple(classes.tolist()), "str" if _is_text(classes) else classes.dtype.name)
+        labels.indices(y)
+        return labels
 
     @property
     def classes(self) -> np.ndarray:
@@ -52,8 +72,8 @@ class Labels:
         if (indices < 0).any():
             row = int(np.argmax(indices < 0))
             raise ValueError(
-                f"y has the label {labels[row].item()!r} in row {row}, which was not seen in "
-                f"training. The model's classes are {list(self.values)}."
+                f"y has the label {labels[row].item()!r} in row {row}, which is not one of "
+                f"the model's classes, {list(self.values)}."
             )
         return indices
 
@@ -67,6 +87,19 @@ class Labels:
         matches = _vector(y)[:, None] == jnp.asarray(self.classes)
         # A traced label cannot be refused. Out of range, it makes the log density non-finite.
         return jnp.where(matches.any(axis=1), matches.argmax(axis=1), len(self.values))
+
+
+def _own_order(y: Any) -> Any:
+    """The categories of an ordered pandas, Polars or Arrow type, or None."""
+    if frames.is_frame(y) and len(columns := frames.each_column(y)) == 1:
+        y = columns[0]
+    if getattr(dtype := getattr(y, "dtype", None), "ordered", False):
+        return dtype.categories  # type: ignore[union-attr]
+    if frames.is_series(y):
+        series = nw.from_native(y, series_only=True)
+        if series.dtype == nw.Enum or nw.is_ordered_categorical(series):
+            return series.cat.get_categories().to_list()
+    return None
 
 
 def _is_text(labels: np.ndarray) -> bool:

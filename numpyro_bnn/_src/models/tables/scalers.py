@@ -33,24 +33,37 @@ class InputScaler(NamedTuple):
     inverse_std: np.ndarray
 
     @classmethod
-    def of(cls, x: np.ndarray) -> "InputScaler":
-        """Returns the scaler of a float64 matrix."""
-        return cls.of_parts([x])
+    def of(cls, x: np.ndarray, is_indicator: Any = False) -> "InputScaler":
+        """Returns the scaler of a float64 matrix, in which a missing value is NaN."""
+        return cls.of_parts([x], is_indicator)
 
     @classmethod
-    def of_parts(cls, parts: Iterable[np.ndarray], for_network: bool = False) -> "InputScaler":
+    def of_parts(
+        cls, parts: Iterable[np.ndarray], is_indicator: Any = False, for_network: bool = False
+    ) -> "InputScaler":
         """Returns the scaler of a float64 matrix that comes some rows at a time.
 
-        With ``for_network``, a column that is nearly constant is not magnified.
+        An indicator is only centred. With ``for_network``, a column that is nearly constant is not
+        magnified.
         """
         mean, std, low, high = _moments(parts)
+        std = np.where(is_indicator, 0.0, std)
         std = _network_spreads(mean, std, low, high) if for_network else std
+        std = np.where(is_indicator, 1.0, std)
         far = (np.abs(mean) > _MAX_OFFSET * std) & (np.abs(mean) < np.finfo(np.float32).max)
         offset = np.where(far, mean, 0.0).astype(np.float32).astype(np.float64)
         return cls(offset, mean - offset, np.divide(1, std, out=np.zeros_like(std), where=std > 0))
 
     def shift(self, x: Any) -> Any:
-        """Subtracts the offset from a float64 matrix or a tracer, and returns JAX's floats."""
+        """Subtracts the offset from a float64 matrix or a tracer, and returns JAX's floats.
+
+        A missing value becomes the mean.
+        """
+        shifted = self._less_offset(x)
+        library: Any = jnp if isinstance(shifted, jax.core.Tracer) else np
+        return library.where(library.isnan(shifted), self.mean, shifted).astype(shifted.dtype)
+
+    def _less_offset(self, x: Any) -> Any:
         dtype = jnp.result_type(float)
         if isinstance(x, jax.core.Tracer):
             return jnp.asarray(x, dtype) - self.offset
@@ -66,7 +79,21 @@ class InputScaler(NamedTuple):
 
     def on_host(self, x: np.ndarray) -> np.ndarray:
         """Both steps for a float64 matrix, in float64."""
-        return (x - self.offset - self.mean) * self.inverse_std
+        return np.nan_to_num((x - self.offset - self.mean) * self.inverse_std)
+
+    def with_gaps(self, x: Any) -> Any:
+        """Both steps for a float64 matrix or a tracer, in which a missing value stays NaN."""
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in (x, self.mean)):
+            return self.standardise(self._less_offset(x))
+        offset, mean, inverse_std = map(as_stored, self)
+        return (x - offset - mean) * inverse_std
+
+
+def as_stored(leaf: Any) -> Any:
+    """A model's leaf as a device or a file would round it, so that all encode data alike."""
+    if isinstance(leaf, jax.core.Tracer):
+        return leaf
+    return np.asarray(leaf, jnp.result_type(float)).astype(np.float64)
 
 
 class TargetScaler(NamedTuple):
@@ -109,27 +136,35 @@ def _network_spreads(
     with any column that starts where they do and ends sooner, which is a rare one of their kind.
     """
     spread = np.maximum(std, np.maximum(high - mean, mean - low) / _MAX_STANDARDISED)
-    ranges, counts = np.unique(np.stack([low, high], 1)[std > 0], axis=0, return_counts=True)
-    if counts.max(initial=0) >= max(_MIN_ALIKE_COLUMNS, _MIN_ALIKE_FRACTION * counts.sum()):
-        start, end = ranges[counts.argmax()]
-        shared = np.sqrt(np.mean(spread[(low == start) & (high == end)] ** 2))
+    if (common := common_range(low[std > 0], high[std > 0])) is not None:
+        start, end = common
+        shared = np.sqrt(np.mean(spread[(low == start) & (high == end) & (std > 0)] ** 2))
         spread = np.where((low == start) & (high <= end), shared, spread)
     return np.where(std > 0, spread, 0.0)
+
+
+def common_range(low: np.ndarray, high: np.ndarray) -> np.ndarray | None:
+    """The two ends that many columns share, if there are such."""
+    ranges, counts = np.unique(np.stack([low, high], 1), axis=0, return_counts=True)
+    is_common = counts.max(initial=0) >= max(_MIN_ALIKE_COLUMNS, _MIN_ALIKE_FRACTION * len(low))
+    return ranges[counts.argmax()] if is_common else None
 
 
 def _moments(parts: Iterable[np.ndarray]) -> tuple[np.ndarray, ...]:
     """Returns each column's mean, spread and ends. A spread that is only rounding error is zero."""
     counts, means, variances, origin = [], [], [], None
-    low, high = np.array(np.inf), np.array(-np.inf)
+    low = high = np.array(np.nan)
     for part in parts:
-        low, high = np.minimum(low, part.min(axis=0)), np.maximum(high, part.max(axis=0))
-        origin = part[0] if origin is None else origin
-        deviations = part - origin
-        counts.append(len(part))
-        means.append(deviations.mean(axis=0))
-        variances.append(deviations.var(axis=0))
-    weights = np.divide(counts, sum(counts))
-    offset = weights @ np.array(means)
-    mean, std = origin + offset, np.sqrt(weights @ (variances + (means - offset) ** 2))
+        low, high = np.fmin(low, np.fmin.reduce(part)), np.fmax(high, np.fmax.reduce(part))
+        origin = np.nan_to_num(low) if origin is None else origin
+        deviations, is_known = part - origin, ~np.isnan(part)
+        counts.append(is_known.sum(axis=0))
+        count = np.maximum(counts[-1], 1)
+        means.append(deviations.sum(axis=0, where=is_known) / count)
+        variances.append(np.sum((deviations - means[-1]) ** 2, axis=0, where=is_known) / count)
+    weights = np.divide(counts, np.maximum(np.sum(counts, axis=0), 1))
+    offset = np.sum(weights * means, axis=0)
+    variance = np.sum(weights * (variances + (means - offset) ** 2), axis=0)
+    mean, std, low, high = origin + offset, np.sqrt(variance), *np.nan_to_num([low, high])
     smallest = np.maximum(4 * np.finfo(np.float64).eps * np.abs(mean), jnp.finfo(jnp.float32).tiny)
     return mean, np.where(std > smallest, std, 0.0), low, high

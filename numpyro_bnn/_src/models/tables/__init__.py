@@ -1,0 +1,1 @@
+"""Turning a user's table into the numbers that a ready-made model reads."""
