@@ -52,7 +52,6 @@ METHODS, ROWS = _table(
     hmc=Row(methods.hmc(), "draws", slow=True),
     sgld=Row(methods.sgld(), "draws", minibatch=True, core=True),
     sghmc=Row(methods.sghmc(), "draws", minibatch=True),
-    sghmc_kron=Row(methods.sghmc(precondition="kron"), "draws", minibatch=True, slow=True),
     mclmc=Row(methods.mclmc(), "draws", core=True),
     parallel_tempering=Row(methods.parallel_tempering(), "draws", slow=True),
     elliptical_slice=Row(methods.elliptical_slice(), "draws", slow=True),

@@ -14,10 +14,8 @@ from numpyro_bnn._src.algorithms.method import Method
 from numpyro_bnn._src.algorithms.vi.ivon import ivon
 from numpyro_bnn._src.algorithms.vi.von import von
 from numpyro_bnn._src.curvature.kronecker import layers_of
-from numpyro_bnn._src.model.dependence import is_network
+from numpyro_bnn._src.model.dependence import has_latent_scales, is_network
 from numpyro_bnn._src.model.derived.noncentered import Noncentered
-from numpyro_bnn._src.model.derived.rescaled import original
-from numpyro_bnn._src.model.encoding import EncodedModel
 from numpyro_bnn._src.model.minibatches import try_minibatched
 from numpyro_bnn._src.model.target import Target, gradient_cost
 
@@ -40,10 +38,8 @@ def choose(target: Target, batch_size: int | None) -> tuple[Method, Target]:
     size, rows, structure = target.layout.size, target.num_observations, target.structure
     if batch_size is None and structure.processes("ties_rows"):
         return _for_exact_gp(target), target
-    if isinstance(model := original(target.call.model), EncodedModel) and model.has_latent_scales:
-        if batch_size is None and rows > _BATCH:
-            target = try_minibatched(target, _BATCH * (1 + (rows > _MANY_ROWS)))
-        return sghmc(precondition="kron"), target
+    if has_latent_scales(target):
+        return sghmc(precondition="kron"), target if batch_size else in_even_batches(target)
     inducing = {site.name for site in structure.processes("has_residuals")}
     if inducing and inducing == set(target.layout.names) and (target.params or size <= _VON_SIZE):
         return _for_sparse_gp(target, batch_size)
@@ -62,6 +58,13 @@ def choose(target: Target, batch_size: int | None) -> tuple[Method, Target]:
         return _in_eigenbases(target), target
     # With far more values than rows, the best diagonal Gaussian stays close to the prior.
     return ivon() if _SGHMC_SIZE < size <= _VALUES_A_ROW * rows else sghmc(), target
+
+
+def in_even_batches(target: Target) -> Target:
+    """The target with batches that divide its rows, which have the least noise."""
+    rows = target.num_observations
+    count = round(rows / _BATCH / (1 + (rows > _MANY_ROWS)))
+    return try_minibatched(target, math.ceil(rows / count)) if count > 1 else target.with_all_rows()
 
 
 def _is_cheap_hierarchy(target: Target) -> bool:

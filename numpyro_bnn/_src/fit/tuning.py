@@ -5,19 +5,24 @@ from dataclasses import replace
 from typing import Literal
 
 import jax
+import numpy as np
 
+from numpyro_bnn._src.algorithms.mcmc.sgmcmc.sghmc import sghmc
 from numpyro_bnn._src.algorithms.method import Algorithm, Method, brief, run
 from numpyro_bnn._src.algorithms.vi import pilot
 from numpyro_bnn._src.algorithms.vi.scales import latent_scales
 from numpyro_bnn._src.curvature.kronecker import layers_of
 from numpyro_bnn._src.fit import temperatures
+from numpyro_bnn._src.fit.default import in_even_batches
 from numpyro_bnn._src.fit.input_scale import suited_to_inputs
-from numpyro_bnn._src.model.dependence import dependents
+from numpyro_bnn._src.model.dependence import dependents, has_latent_scales
 from numpyro_bnn._src.model.derived.scaled_sites import scaled, sites_to_scale
 from numpyro_bnn._src.model.encoding import EncodedModel
+from numpyro_bnn._src.model.minibatches import for_mesh
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.posterior import Posterior
 from numpyro_bnn._src.posterior.posterior import with_record
+from numpyro_bnn._src.runtime.interrupts import Interrupted
 from numpyro_bnn._src.runtime.runner import Runner
 
 Setting = float | Literal["learn"]
@@ -45,6 +50,8 @@ def with_prior_scale(target: Target, prior_scale: Setting) -> tuple[Target, bool
     """The target with a factor on each weight's prior if it needs one, and whether to learn it."""
     model = target.call.model
     is_asked = prior_scale == "learn"
+    if is_asked and has_latent_scales(target):
+        return target, False
     if prior_scale == 1:
         is_asked = isinstance(model, EncodedModel) and model.learns_prior
         if not is_asked:
@@ -63,10 +70,27 @@ def with_scales(
     if learns and own.learn_scales:
         return own.learn_scales(target.with_initial_params(rng_key), rng_key)
     needs_no_pilot = own.samples_scales or "discrete" in method.admits
+    if has_latent_scales(target) and not needs_no_pilot:
+        return _with_sampled_scales(target, jax.random.fold_in(rng_key, _PILOT), runner)
     if learns or (not needs_no_pilot and _has_scale_sites(target)):
         key = jax.random.fold_in(rng_key, _PILOT)
         return pilot.with_learned_scales(target, key, runner, learns)
     return target
+
+
+def _with_sampled_scales(target: Target, rng_key: jax.Array, runner: Runner) -> Target:
+    """Starts each scale at its mean in a short chain.
+
+    The scales multiply each other, and the usual pilot cannot share a change out among them.
+    """
+    own = replace(target, temperature=np.ones_like(target.temperature))
+    own = for_mesh(in_even_batches(own), runner.mesh)
+    try:
+        chains = run(sghmc(precondition="kron", num_chains=2), own, rng_key, runner.unwatched())
+    except Interrupted:
+        raise Interrupted() from None
+    mean = target.layout.unravel(np.asarray(chains.distribution.mean))
+    return target.with_start(values={name: mean[name] for name in latent_scales(target)})
 
 
 def _has_scale_sites(target: Target) -> bool:

@@ -13,6 +13,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from numpyro_bnn._src.jaxpr.networks import has_hidden_layer
 from numpyro_bnn._src.jaxpr.queries import reached
 from numpyro_bnn._src.model.density import Term
+from numpyro_bnn._src.model.derived.rescaled import original
+from numpyro_bnn._src.model.encoding import EncodedModel
 from numpyro_bnn._src.model.families import parameters, unwrap
 from numpyro_bnn._src.model.processes.bases import kernel_sites
 from numpyro_bnn._src.model.target import Target, moves, position_shapes
@@ -46,6 +48,12 @@ def prior_scale_sites(target: Target) -> tuple[str, ...]:
     suspects = [name for name in names if any(jax.tree.leaves(used[name]))]
     found = [name for name in suspects if _moves(target, partial(widths, name), name)]
     return tuple(name for name in names if name in (*of_kernels, *found))
+
+
+def has_latent_scales(target: Target) -> bool:
+    """Whether the model is a ready-made hierarchical network, whose scales need a sampler."""
+    model = original(target.call.model)
+    return isinstance(model, EncodedModel) and model.has_latent_scales
 
 
 def is_network(target: Target, params: bool = False) -> bool:

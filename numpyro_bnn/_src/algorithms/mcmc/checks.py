@@ -10,7 +10,7 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from scipy.special import ndtri
 from scipy.stats import rankdata
 
-from numpyro_bnn._src.model.dependence import is_network
+from numpyro_bnn._src.model.dependence import has_latent_scales, is_network
 from numpyro_bnn._src.model.families.cdfs import MIXTURES
 from numpyro_bnn._src.model.processes.bases import kernel_sites
 from numpyro_bnn._src.options import fixed_key
@@ -26,6 +26,7 @@ _MIN_MOVE_RATE = 0.05  # A chain that moves in a smaller share of its transition
 _MAX_R_HAT, _MIN_ESS = 1.05, 100  # `diagnose` holds all but the worst 5% of the columns to these.
 _LARGE_R_HAT = 1.1  # Above this, chains plainly disagree.
 _LARGE_NETWORK_R_HAT = 2.0  # A network's chains settle in basins of somewhat different energy.
+_LARGE_GAP = 0.5  # In nats a row. Latent scales move slowly, and so part the energies a little.
 _FEW_VALUES = 50  # A user may read the summaries of so few latent values, so they are checked too.
 
 
@@ -43,6 +44,9 @@ def mixing_faults(posterior: Posterior, draws: Draws) -> list[str]:
         stride = -(-draws.size // _MAX_COLUMNS)
         subject, limit, values = "a latent value", _LARGE_R_HAT, draws.values[..., ::stride]
     if values is None:
+        return []
+    gap = np.ptp(np.mean(values, axis=1)) / posterior.target.num_observations
+    if has_latent_scales(posterior.target) and gap < _LARGE_GAP:
         return []
     if not (r_hat := _worst_r_hat(values)) > limit:
         return []

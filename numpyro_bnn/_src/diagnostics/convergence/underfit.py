@@ -11,6 +11,7 @@ from numpyro_bnn._src.curvature.information import location_precision
 from numpyro_bnn._src.curvature.local import Local
 from numpyro_bnn._src.distributions import Draws, Gaussian
 from numpyro_bnn._src.jaxpr.layers import Layer
+from numpyro_bnn._src.model.dependence import has_latent_scales
 from numpyro_bnn._src.model.derived.scaled_sites import default_sites
 from numpyro_bnn._src.model.families import BERNOULLI, CATEGORICAL, unwrap
 from numpyro_bnn._src.model.target import Target
@@ -47,7 +48,10 @@ def check_prior_and_confidence(
         return
     if has_discrete_sites(target):
         return
-    own, is_fixed = Findings(findings.stats), "prior_scale" not in learned
+    own, is_fixed = (
+        Findings(findings.stats),
+        "prior_scale" not in learned and not has_latent_scales(target),
+    )
     if is_fixed and posterior.temperature == 1 and target.num_observations >= _MIN_ROWS:
         _check_prior((posterior.members or [posterior])[0], own)
     if "temperature" not in learned:

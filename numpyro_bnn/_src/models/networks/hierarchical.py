@@ -14,7 +14,7 @@ from numpyro_bnn._src.nn.parameter import filled, sample_shared
 
 # Saved posteriors rely on these numbers, so other values need a new `type` in the file.
 # The prior standard deviations of the log scales.
-_COLUMN_SPREAD, _NOISE_SPREAD, _SPREAD = 0.7, 0.4, 0.6
+_COLUMN_SPREAD, _NOISE_SPREAD, _SPREAD = 0.7, 0.5, 0.6
 # The prior medians of the scales, for inputs of unit variance.
 _FIRST, _HIDDEN, _OUTPUT, _SKIP, _WAVES = 2.0, 2.0, 0.3, 0.3, 0.3
 _HIDDEN_BIAS, _OUTPUT_BIAS = 2.0, 2.0

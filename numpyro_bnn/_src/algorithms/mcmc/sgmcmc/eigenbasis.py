@@ -17,7 +17,6 @@ import numpy as np
 from numpyro_bnn._src.layout import Layout
 
 _LONGEST_AXIS = 256  # Rotating a longer one would cost more than the gradient does.
-_DENSE_UP_TO = 64  # A model with no matrix gets a dense preconditioner up to this many values.
 
 #: For each block, a matrix for each of its two axes, or None for an axis that is not rotated.
 Pairs = list[tuple[jax.Array | None, jax.Array | None]]
@@ -48,12 +47,17 @@ class Blocks:
                 rest.append(name)
         widths, longest = [shapes[x[0]][-1] for x in groups], [_LONGEST_AXIS] * len(groups)
         if rest:
-            widths, longest = [*widths, 1], [*longest, 0 if groups else _DENSE_UP_TO]
+            widths, longest = [*widths, 1], [*longest, 0]
             groups.append(rest)
         sizes = [sum(math.prod(shapes[name]) for name in names) for names in groups]
         found = tuple((size // width, width) for size, width in zip(sizes, widths, strict=True))
         order = tuple(name for names in groups for name in names)
         return cls(Layout(order, tuple(shapes[name] for name in order)), found, tuple(longest))
+
+    @property
+    def num_in_matrices(self) -> int:
+        """How many values come before the column of the rest."""
+        return sum(math.prod(x) for x, n in zip(self.shapes, self.longest, strict=True) if n)
 
     def identity(self) -> Pairs:
         """The axes before any gradient has been seen."""

@@ -1,17 +1,20 @@
 """Stochastic-gradient Hamiltonian Monte Carlo: the Langevin sampler with momentum."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Literal
 
 from jax.typing import ArrayLike
 
 from numpyro_bnn._src.algorithms.mcmc.chains import Budget
+from numpyro_bnn._src.algorithms.mcmc.sampler import Sampler
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.kronecker import KroneckerSampler, kronecker_method
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.langevin import LangevinSampler
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.preconditioner import Precondition
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.sgld import LangevinKernel, langevin_method
 from numpyro_bnn._src.algorithms.method import Method
 from numpyro_bnn._src.algorithms.starts import Start, starting
+from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.options import Rate, check_choice
 from numpyro_bnn._src.types import Model, Temper
 
@@ -61,6 +64,7 @@ def sghmc(
             each value in the Kronecker eigenbasis of its layer, and mixes far sooner on a network
             with layers of up to a few hundred units. It has a thermostat, and non-centres weights
             whose scale is a latent site. It takes no schedule, cycles or ``max_excess_variance``.
+            For a model that is not a network of over 100 values, it means True.
         cyclical: Whether the step size falls to zero along a cosine between one draw and the next.
             Large steps then explore, and each draw is taken where the steps are smallest. The
             default is False. With True, ``num_samples`` counts the cycles, and by default each has
@@ -100,38 +104,41 @@ def sghmc(
         Leimkuhler and Matthews (2013), *Rational construction of stochastic numerical methods for
         molecular sampling*.
     """
-    sampler = _sampler(
+    sampler, kronecker = _samplers(
         step_size, precondition, max_excess_variance, warm_start, momentum_decay, cyclical
     )
     budget = Budget(num_steps, num_chains, num_warmup, num_samples)
-    if isinstance(sampler, KroneckerSampler):
-        return starting(kronecker_method(sampler, budget), start)
-    return starting(langevin_method("sghmc", sampler, budget), start)
+    method = langevin_method("sghmc", sampler, budget)
+    return starting(kronecker_method(kronecker, budget, method) if kronecker else method, start)
 
 
-def _sampler(
+def _samplers(
     step_size: Rate | None,
     precondition: Precondition | Literal["kron"],
     max_excess_variance: float,
     warm_start: bool,
     momentum_decay: float | None,
     cyclical: bool,
-) -> LangevinSampler | KroneckerSampler:
+) -> tuple[LangevinSampler, KroneckerSampler | None]:
+    """The sampler for any model, and with "kron" the one for a network."""
     check_choice("precondition", precondition, (True, False, "layer", "value", "kron"))
+    decay = _MOMENTUM_DECAY if momentum_decay is None else momentum_decay
+    form = True if precondition == "kron" else precondition
+    usual = LangevinSampler(1, step_size, form, max_excess_variance, warm_start, decay, cyclical)
     if precondition != "kron":
-        decay = _MOMENTUM_DECAY if momentum_decay is None else momentum_decay
-        return LangevinSampler(
-            1, step_size, precondition, max_excess_variance, warm_start, decay, cyclical
-        )
-    is_usual = max_excess_variance == LangevinSampler.max_excess_variance
-    if callable(step_size) or cyclical or not is_usual:
+        return usual, None
+    if (
+        callable(step_size)
+        or cyclical
+        or max_excess_variance != LangevinSampler.max_excess_variance
+    ):
         raise ValueError(
             '`precondition="kron"` takes steps of one size. Give `step_size` a number, and leave '
             "out `cyclical` and `max_excess_variance`."
         )
     given = {"step_size": step_size, "momentum_decay": momentum_decay}
     options: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
-    return KroneckerSampler(warm_start=warm_start, **options)
+    return usual, KroneckerSampler(warm_start=warm_start, **options)
 
 
 class SGHMC(LangevinKernel):
@@ -160,6 +167,7 @@ class SGHMC(LangevinKernel):
             each value in the Kronecker eigenbasis of its layer, and mixes far sooner on a network
             with layers of up to a few hundred units. It has a thermostat, and non-centres weights
             whose scale is a latent site. It takes no schedule, cycles or ``max_excess_variance``.
+            For a model that is not a network of over 100 values, it means True.
         cyclical: Whether the step size falls to zero along a cosine between one draw and the next.
             Large steps then explore, and each draw is taken where the steps are smallest. The
             default is False.
@@ -216,9 +224,18 @@ class SGHMC(LangevinKernel):
         temper: Temper = "likelihood",
         likelihood: str | Iterable[str] | None = None,
     ) -> None:
-        sampler = _sampler(
+        sampler, self._kronecker = _samplers(
             step_size, precondition, max_excess_variance, warm_start, momentum_decay, cyclical
         )
         super().__init__(
             model, sampler, batch_size, steps_per_sample, temperature, temper, likelihood
         )
+
+    @property
+    def default_fields(self) -> tuple[str, ...]:
+        return ("z", *self._kronecker.stats) if self._kronecker else super().default_fields
+
+    def _build_sampler(self, target: Target) -> Sampler:
+        usual = super()._build_sampler(target)
+        own = self._kronecker and self._kronecker.suited_to(target)
+        return replace(own, steps_per_sample=usual.steps_per_sample) if own else usual

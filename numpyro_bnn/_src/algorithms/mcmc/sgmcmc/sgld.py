@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 from numpyro_bnn._src.algorithms.mcmc.chains import Budget, run_chains
 from numpyro_bnn._src.algorithms.mcmc.kernel import TargetKernel
 from numpyro_bnn._src.algorithms.mcmc.record import MAX_INFLATION, ChainRecord
-from numpyro_bnn._src.algorithms.mcmc.sgmcmc.kronecker import KroneckerSampler
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.langevin import LangevinSampler, LangevinState
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.preconditioner import Precondition
 from numpyro_bnn._src.algorithms.method import Algorithm, Method
@@ -167,7 +166,7 @@ class LangevinKernel(TargetKernel):
     def __init__(
         self,
         model: Model,
-        sampler: LangevinSampler | KroneckerSampler,
+        sampler: LangevinSampler,
         batch_size: int | None,
         steps_per_sample: int | None,
         temperature: ArrayLike,
@@ -182,11 +181,10 @@ class LangevinKernel(TargetKernel):
         self._options["admits"] = ("noise",)
         self._langevin, self._steps_per_sample = sampler, steps_per_sample
 
-    def _build_sampler(self, target: Target) -> LangevinSampler | KroneckerSampler:
+    def _build_sampler(self, target: Target) -> LangevinSampler:
         is_long = target.layout.size <= _CHEAP_SIZE or self._langevin.cyclical
         steps = self._steps_per_sample or (_CHEAP_STEPS if is_long else _COSTLY_STEPS)
-        sampler = replace(self._langevin, steps_per_sample=steps)
-        return sampler.suited_to(target) if isinstance(sampler, KroneckerSampler) else sampler
+        return replace(self._langevin, steps_per_sample=steps)
 
     def get_diagnostics_str(self, state: LangevinState) -> str:
         return f"steps of size {state.step_size:.2e}. energy={state.minibatch_energy:.4g}"

@@ -13,7 +13,7 @@ from numpyro_bnn._src.algorithms.vi.parts import Block, Clock, Estimator, Family
 from numpyro_bnn._src.algorithms.vi.steps import Plain
 from numpyro_bnn._src.curvature import descent
 from numpyro_bnn._src.distributions import Distribution, Draws
-from numpyro_bnn._src.model.dependence import prior_scale_sites
+from numpyro_bnn._src.model.dependence import has_latent_scales, prior_scale_sites
 from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.target import Target, require_latents
 from numpyro_bnn._src.posterior import Posterior
@@ -147,6 +147,8 @@ def advance(
         )
     if _is_delta(rule) and target.start.values:  # These scales have no useful joint mode.
         q = q | {"loc": q["loc"] | target.start.values}
+    elif has_latent_scales(target) and isinstance(q.get("loc"), dict):  # They would collapse.
+        q = q | {"loc": q["loc"] | {n: state.q["loc"][n] for n in prior_scale_sites(target)}}
     if local:  # Each batch's local factors are fitted afresh, and then forgotten.
         q |= {name: state.q[name] for name, _, _ in local}
     rate = descent.LEARNING_RATE * descent.decay(state.i, num_steps) * ok
