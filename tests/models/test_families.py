@@ -75,6 +75,17 @@ def test_the_order_of_classes_comes_from_their_type_or_the_user():
         models.ordinal(X[:4], y)
     with pytest.raises(ValueError, match="'high' in row 1"):
         models.ordinal(X[:4], y, order=order[:2])
+    with pytest.raises(ValueError, match="must be a list"):
+        models.ordinal(X[:4], y, order=set(order))
+
+
+def test_a_censored_time_counts_however_long_it_is():
+    model = models.survival(X, AMOUNTS, EVENTS, hidden=())
+    values, (mean, std) = {"net.0.w": np.zeros((2, 1)), "net.0.b": np.zeros(1)}, model.y_scaler
+    fn, time = stats.lognorm(0.1 * std, scale=np.exp(mean)), 10 * AMOUNTS
+    found = pointwise(model, values | {"noise": 0.099}, X, time, EVENTS)
+    expected = np.where(EVENTS, fn.logpdf(time), fn.logsf(time))
+    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
 
 
 def test_bad_times_and_events_are_refused():

@@ -169,3 +169,38 @@ def test_pixels_get_a_plain_network_and_indicators_do_not():
     pixels = RNG.integers(0, 17, (60, 64))
     assert "hierarchical" not in repr(models.classification(pixels, Y > 0))
     assert "hierarchical" in repr(models.classification(pixels > 8, Y > 0))
+
+
+@pytest.mark.parametrize(
+    ("built", "later"),
+    [
+        (pd.Categorical(["02134", "10001", "00501"]), [2134, 10001, 501]),
+        (pd.Categorical([0.1, 0.2, 0.3]), np.float32([0.1, 0.2, 0.3])),
+        (pd.Categorical(2**60 + np.arange(3)), 2**60 + np.arange(3)),
+        (pd.Categorical(pd.date_range("2024", periods=3)), [f"2024-01-0{d}" for d in (1, 2, 3)]),
+        (["Z\u00fcrich", "Bern", None], ["Zu\u0308rich", "BERN", "nan"]),
+        (pd.cut([1, 2, 3], 3), pd.cut([1, 2, 3], 3).astype(str)),
+        (
+            pd.period_range("2024-01", periods=3, freq="M"),
+            pd.date_range("2024", periods=3, freq="MS"),
+        ),
+    ],
+)
+def test_a_value_is_known_in_another_type(built, later):
+    model = models.regression(pd.DataFrame({"a": built}), Y[:3])
+    expected = model.encode_inputs(pd.DataFrame({"a": built}))
+    np.testing.assert_array_equal(model.encode_inputs(pd.DataFrame({"a": later})), expected)
+    assert len(np.unique(expected, axis=0)) == 3
+
+
+def test_values_in_other_terms_are_not_read_in_silence():
+    with pytest.raises(ValueError, match=r"Column 'age' .* built with numbers"):
+        MODEL.encode_inputs(TABLE.assign(age=pd.to_timedelta(TABLE.age, "D")))
+    with pytest.warns(UserWarning, match="Column 'town' of x has only categories that were not"):
+        MODEL.encode_inputs(TABLE.assign(town=np.arange(60) % 4))
+    with pytest.raises(ValueError, match="numbers in a format of their own"):
+        models.regression(TABLE.assign(size=[f"${i % 30},000" for i in range(60)]), Y)
+    with pytest.raises(ValueError, match="y has None in row 1"):
+        models.classification(Y[:3], pa.chunked_array([["a", None, "b"]]).dictionary_encode())
+    with pytest.warns(UserWarning, match="'Yes' and 'yes ', which count as two"):
+        models.classification(Y[:3], ["Yes", "yes ", "no"])

@@ -41,7 +41,7 @@ def test_a_deterministic_site_counts_its_draws():
 
 def test_bad_arguments_are_refused():
     prediction = mixture(dist.Normal)
-    for y, message in (([1, 2], "does not broadcast"), (np.nan, "missing")):
+    for y, message in (([1, 2], "does not broadcast"), (np.nan, "no gaps")):
         with pytest.raises(ValueError, match=message):
             prediction.cdf(y)
     with pytest.raises(ValueError, match="strictly between"):

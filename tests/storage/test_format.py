@@ -66,7 +66,7 @@ FIELDS = {
     MODELS["garch"]: "inputs x_scaler targets y_scaler order times returns",
     table.Table: "row_shape columns has_gaps | argument",
     encoding.Encoding: "row_shape columns has_gaps kinds | argument",
-    columns.Number: "has_gaps unit",
+    columns.Number: "has_gaps unit is_duration",
     columns.Date: "has_gaps has_zone cycles",
     columns.Category: "levels rare folds_case",
     embedding.Embedding: "counts knots ranks means",

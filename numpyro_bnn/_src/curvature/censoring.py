@@ -13,6 +13,7 @@ from numpyro.distributions.transforms import AffineTransform, ExpTransform
 
 from numpyro_bnn._src.curvature.information import times_root
 from numpyro_bnn._src.model.families import CENSORED, ONE_SIDED_CENSORED, unwrap
+from numpyro_bnn._src.model.families.censored import RightCensoredNormal
 
 _LOG_CONCAVE = (dist.Gumbel, dist.Logistic, dist.Normal, dist.SoftLaplace)
 _FAR = 15.0  # An infinite end stands at this many scales.
@@ -52,7 +53,7 @@ def _standardized(censored: Any) -> _Standardized | None:
 
 def has_observed_root(base: dist.Distribution) -> bool:
     """Whether `observed_root` serves this unwrapped distribution."""
-    return type(base) in CENSORED and _standardized(base) is not None
+    return type(base) in (*CENSORED, RightCensoredNormal) and _standardized(base) is not None
 
 
 def observed_root(base: Any, reference: Any, value: jax.Array) -> list[jax.Array]:
@@ -87,7 +88,7 @@ def observed_root(base: Any, reference: Any, value: jax.Array) -> list[jax.Array
 
 def has_hazard_root(base: dist.Distribution) -> bool:
     """Whether `hazard_root` serves this unwrapped distribution."""
-    return type(base) in ONE_SIDED_CENSORED and not base.support.is_discrete
+    return type(base) in (*ONE_SIDED_CENSORED, RightCensoredNormal) and not base.support.is_discrete
 
 
 def hazard_root(base: Any, value: jax.Array) -> list[jax.Array]:

@@ -52,8 +52,11 @@ class Validation:
             raise type(error)(f"In `validation`: {error}") from error
         site, *others = (self._held_out.structure.by_name[name] for name in target.likelihood)
         self._site, self._labels = site.name, None
+        self._weights: np.ndarray | None = None
         if isinstance(target.call.model, EncodedModel):
             self._labels = args[1] if args[1:] else kwargs.get(site.source or "y")
+            if "weights" in self._held_out.call.data:
+                self._weights = np.asarray(self._held_out.call.data["weights"])
         elif (
             site.source and not others and self._held_out.call.data[site.source].shape == site.shape
         ):
@@ -69,9 +72,15 @@ class Validation:
         prediction = posterior.predict(self._key, *self._args, num_samples=count, **options)
         value, kept = prediction._observed(self._labels)
         rows = kept.any(axis=tuple(range(1, kept.ndim)))
-        scores = {"nll": -prediction.log_prob(self._labels)[rows].mean()}
+        weights = np.ones(rows.shape) if self._weights is None else self._weights
+
+        def mean(values: np.ndarray, kept: np.ndarray) -> float:
+            each = np.broadcast_to(weights, values.T.shape).T
+            return float(np.average(values[kept], weights=each[kept]))
+
+        scores = {"nll": -mean(prediction.log_prob(self._labels), rows)}
         if prediction.is_classification:
-            scores["accuracy"] = (prediction.probs.argmax(axis=-1) == value)[kept].mean()
+            scores["accuracy"] = mean(prediction.probs.argmax(axis=-1) == value, kept)
         elif not prediction._is_censored:
-            scores["rmse"] = np.sqrt(((prediction.mean - value)[kept] ** 2).mean())
+            scores["rmse"] = np.sqrt(mean((prediction.mean - value) ** 2, kept))
         return {name: float(x) for name, x in scores.items()}

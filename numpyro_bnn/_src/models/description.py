@@ -266,7 +266,8 @@ def _table(argument: str, node: Node) -> Table:
 def _column(node: Node) -> Column:
     cls = _COLUMNS[_choice(node["type"], _COLUMNS)]
     if cls is Number:
-        return Number(bool(node["has_gaps"]), None if node["unit"] is None else float(node["unit"]))
+        unit = None if node["unit"] is None else float(node["unit"])
+        return Number(bool(node["has_gaps"]), unit, bool(node["is_duration"]))
     if cls is Date:
         cycles = tuple(_choice(x, CYCLES) for x in node["cycles"])
         return Date(bool(node["has_gaps"]), bool(node["has_zone"]), cycles)

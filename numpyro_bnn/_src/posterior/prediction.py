@@ -99,12 +99,12 @@ class Prediction:
                     "after `x`, or pass `event=` to a score that takes it."
                 )
             return self
-        if (seen := read_events(event)).shape != self.shape:
+        if (seen := read_events(self._expected.matched(event))).shape != self.shape:
             raise ValueError(f"`event` has {len(seen)} rows, but the prediction has {self.shape}.")
         if self.is_classification:
             raise ValueError(f"Site {self.site!r} holds classes, and so takes no `event`.")
         censored = copy.copy(self)
-        censored._stacked = mixture.right_censored(self._stacked, ~seen)
+        censored._stacked = mixture.with_censoring(self._stacked, ~seen)
         censored._lacks_events = False
         return censored
 
@@ -270,7 +270,7 @@ class Prediction:
             places = [self.encode(x)[..., None] for x in values]
             return np.reshape([np.take_along_axis(cumulative, x, -1) for x in places], shape)
         if values.dtype.kind not in "biuf" or np.isnan(values).any():
-            raise ValueError("`y` must hold numbers, none of which is missing.")
+            raise ValueError("The values must be numbers, in the units of the fit, with no gaps.")
         return parts.cdfs(self._stacked, self.shape, values.astype(float)).reshape(shape)
 
     def survival(self, times: ArrayLike) -> np.ndarray:
@@ -283,7 +283,7 @@ class Prediction:
             An array whose axes are those of the site and then any of ``times``, so that each row is
             a curve.
         """
-        times = np.asarray(times, float)
+        times = np.asarray(times)
         found = 1 - self.cdf(times.reshape(-1, *(1,) * len(self.shape)))
         return np.moveaxis(found, 0, -1).reshape(self.shape + times.shape)
 

@@ -18,7 +18,9 @@ from sklearn.utils.validation import (
 from numpyro_bnn._src.fit.fit import fit
 from numpyro_bnn._src.model.arguments import frames
 from numpyro_bnn._src.models.networks.base import read_weights
+from numpyro_bnn._src.models.tables.columns import Ignored
 from numpyro_bnn._src.models.tables.encoding import Encoding
+from numpyro_bnn._src.models.tables.table import as_array
 from numpyro_bnn._src.posterior import Posterior, Prediction
 from numpyro_bnn._src.types import Model
 
@@ -44,6 +46,7 @@ class BNNEstimator(BaseEstimator):
     def _inputs(self, x: Any, reset: bool) -> Any:
         """A frame as it is, in the columns' order of the fit, and anything else as a matrix."""
         if not frames.is_frame(x):
+            x = as_array("X", x) if np.ma.is_masked(x) else x
             # A list of text and numbers would else become all text.
             dtype = object if isinstance(x, list | tuple) else None
             x = check_array(x, "csr", dtype=dtype, ensure_all_finite=False, estimator=self)
@@ -58,12 +61,16 @@ class BNNEstimator(BaseEstimator):
         check_consistent_length(x, y)
         weights = _check_sample_weight(sample_weight, y, dtype=np.float64, ensure_non_negative=True)
         read_weights(weights)
-        are_copies = np.all(weights == np.round(weights)) and weights.mean() <= _MOST_REPEATS
-        rows = np.repeat(np.arange(len(y)), (weights if are_copies else weights > 0).astype(int))
         with warnings.catch_warnings(action="ignore"):  # Building the model gives them again.
-            features = Encoding.of_inputs(x).read(x)
+            encoding = Encoding.of_inputs(x)
+            features = encoding.read(x)
+        # Copies of a column of names would look like categories.
+        are_copies = np.all(weights == np.round(weights)) and weights.mean() <= _MOST_REPEATS
+        are_copies &= Ignored() not in encoding.kinds or weights.max() == 1
+        rows = np.repeat(np.arange(len(y)), (weights if are_copies else weights > 0).astype(int))
         targets = np.unique(y, return_inverse=True)[1].reshape(len(y), -1)
-        rows = rows[np.lexsort(np.column_stack([weights, targets, features])[rows].T)]
+        keys = [targets, features] if are_copies else [weights, targets, features]
+        self.rows_ = rows = rows[np.lexsort(np.column_stack(keys)[rows].T)]
         x, y = _safe_indexing(x, rows), y[rows]
         seeds = check_random_state(self.random_state).randint(2**31 - 1, size=2)
         self.posterior_ = fit(

@@ -10,9 +10,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from numpyro_bnn._src.algorithms.method import Method
+from numpyro_bnn._src.model.arguments import frames
 from numpyro_bnn._src.models.networks.classification import classification
-from numpyro_bnn._src.models.networks.families import Family
+from numpyro_bnn._src.models.networks.families import Family, check_support
 from numpyro_bnn._src.models.networks.regression import Noise, regression
+from numpyro_bnn._src.models.tables.labels import read_labels
+from numpyro_bnn._src.models.tables.table import as_array
 from numpyro_bnn._src.nn.arguments import Activation
 from numpyro_bnn._src.nn.prior_keys import PriorLike
 from numpyro_bnn._src.sklearn.base import BNNEstimator
@@ -36,6 +39,7 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
 
     Attributes:
         posterior_: The `Posterior`, for `diagnose`, `to_arviz` and `save`.
+        rows_: The row of ``X`` that each of the posterior's rows is. They are fitted sorted.
         n_features_in_: The number of columns.
         feature_names_in_: Their names, if the inputs were a table whose names are all text.
 
@@ -91,6 +95,7 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
         """
         y = validate_data(self, y=y, multi_output=True, y_numeric=True)
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        check_support(self.family, y.reshape(len(y), -1))  # Before the rows are sorted.
         self._fit(self._inputs(X, reset=True), y, sample_weight)
         self._target_shape = y.shape[1:]
         return self
@@ -140,6 +145,7 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
 
     Attributes:
         posterior_: The `Posterior`, for `diagnose`, `to_arviz` and `save`.
+        rows_: The row of ``X`` that each of the posterior's rows is. They are fitted sorted.
         classes_: The sorted labels.
         n_features_in_: The number of columns.
         feature_names_in_: Their names, if the inputs were a table whose names are all text.
@@ -174,6 +180,10 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
         Returns:
             The estimator.
         """
+        if frames.is_series(y) or isinstance(y, list):
+            y = as_array("y", y)
+        if isinstance(y, np.ndarray) and y.dtype == object and any(isinstance(x, str) for x in y):
+            read_labels(y)  # It names a missing one.
         y = column_or_1d(validate_data(self, y=y))
         check_classification_targets(y)
         self._fit(self._inputs(X, reset=True), y, sample_weight)

@@ -171,7 +171,8 @@ def column_importance(
         rng_key: Chooses the shuffle and the posterior draws.
         x: The table.
         y: Its targets.
-        *args: The model's further arguments, such as the events of a survival model.
+        *args: The model's further arguments, such as the events of a survival model. Every row
+            counts once, whatever its weight.
 
     Returns:
         The importance of each column, for `plots.column_importance`.

@@ -11,6 +11,8 @@ def read_events(event: Any) -> Any:
     if isinstance(event, jax.core.Tracer):
         return event.reshape(len(event)) != 0
     values = np.asarray(event)
+    if np.ma.is_masked(event):
+        values = np.where(np.ma.getmaskarray(event), np.array(None), values)
     if not values.ndim or values.size != len(values):
         raise ValueError(f"event must have one entry for each row, but has shape {values.shape}.")
     for row, value in enumerate(values.ravel().tolist()):

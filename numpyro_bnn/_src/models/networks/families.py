@@ -23,9 +23,11 @@ def check_support(family: Family, y: np.ndarray, argument: str = "y") -> None:
         is_valid, wanted = (y >= 0) & (y == np.floor(y)), "whole numbers from 0"
         remedy = 'For amounts, take "gamma" or "lognormal".'
     elif family == "beta":
-        is_valid, wanted = (y > 0) & (y < 1), "numbers strictly between 0 and 1"
+        rounded = y.astype(jnp.result_type(float))
+        is_valid = (rounded > 0) & (rounded < 1)
+        wanted = f"numbers that lie strictly between 0 and 1 in {rounded.dtype}"
         remedy = "Divide percentages by 100, and move any 0 or 1 inwards by half the resolution."
-    elif family != "normal":
+    elif family in ("gamma", "lognormal"):
         is_valid, wanted = y > 0, "positive numbers"
         remedy = "Replace a 0 by half the smallest value that can be measured, or drop the row."
     else:

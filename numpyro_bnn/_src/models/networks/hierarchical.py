@@ -14,7 +14,7 @@ from numpyro_bnn._src.nn.parameter import filled, sample_shared
 
 # Saved posteriors rely on these numbers, so other values need a new `type` in the file.
 # The prior standard deviations of the log scales.
-_COLUMN_SPREAD, _NOISE_SPREAD, _SPREAD = 0.7, 0.5, 0.6
+_COLUMN_SPREAD, _NOISE_SPREAD, _LOGIT_SPREAD, _SPREAD = 0.7, 0.5, 1.5, 0.6
 # The prior medians of the scales, for inputs of unit variance.
 _FIRST, _HIDDEN, _OUTPUT, _SKIP, _WAVES = 2.0, 2.0, 0.3, 0.3, 0.3
 _HIDDEN_BIAS, _OUTPUT_BIAS = 2.0, 2.0
@@ -37,7 +37,7 @@ class Head(NamedTuple):
 
 def logits(size: int) -> Head:
     """Outputs that are log odds."""
-    return Head(size, _LOGITS)
+    return Head(size, _LOGITS, _LOGIT_SPREAD)
 
 
 def spreads(size: int) -> Head:
@@ -87,7 +87,8 @@ def hierarchical_mlp(
         h = jax.nn.silu(h @ w + _weights(f"net.{i}.b", (width,), _HIDDEN_BIAS, 1.0))
     scale = of_output[1] / math.sqrt(h.shape[1])
     w = _weights(f"net.{depth}.w", (h.shape[1], size), scale, _QUIET)
-    return x @ skip + (h @ w + _weights(f"net.{depth}.b", (size,), _OUTPUT_BIAS, 0.0))
+    scale = _OUTPUT_BIAS * max(head.scale for head in heads)
+    return x @ skip + (h @ w + _weights(f"net.{depth}.b", (size,), scale, 0.0))
 
 
 def _scale(

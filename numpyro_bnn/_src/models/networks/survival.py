@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 
 from numpyro_bnn._src.model.arguments import frames
 from numpyro_bnn._src.model.arguments.events import read_events
+from numpyro_bnn._src.model.families.censored import right_censored
 from numpyro_bnn._src.models.base import NOISE_FLOOR, NumberModel
 from numpyro_bnn._src.models.networks import hierarchical
 from numpyro_bnn._src.models.networks.base import (
@@ -84,7 +85,7 @@ class Survival(NetworkModel, NumberModel):
         times = dist.LogNormal(mean + std * f[:, 0], std * (NOISE_FLOOR + spread))
         censored = jnp.zeros(len(x), bool) if event is None else ~jnp.asarray(event)
         with weighted_rows(len(x), weights):
-            return numpyro.sample("y", dist.RightCensoredDistribution(times, censored), obs=time)
+            return numpyro.sample("y", right_censored(times, censored), obs=time)
 
 
 def survival(

@@ -2,6 +2,7 @@
 
 import datetime
 import re
+import unicodedata
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
@@ -10,16 +11,20 @@ from typing import Any, Literal
 import narwhals.stable.v2 as nw
 import numpy as np
 
-Kind = Literal["number", "date", "zoned date", "text"]
+from numpyro_bnn._src.model.arguments import frames
+
+Kind = Literal["number", "duration", "date", "zoned date", "text"]
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ].*)?")
 _OTHER_DATE = re.compile(
-    r"(\d{1,2}[/.-]\d{1,2}[/.-]\d{2}(\d\d)?|\d{4}[/.-]\d{1,2}[/.-]\d{1,2}"
+    r"(\d{1,2}[/.-]\d{1,2}[/.-]\d{2}(\d\d)?|\d{4}[/.-]\d{1,2}[/.-]\d{1,2}|(19|20)\d\d-(0[1-9]|1[0-2])$"
     rf"|\d{{1,2}}[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} \d{{1,2}},? \d{{4}})([T ].*)?",
     re.IGNORECASE,
 )
+_FORMATTED = re.compile(r"[-+(]?[$€£¥]? ?[-+]?\d[\d.,' ]*(%|[$€£¥])?\)?")
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+_MISSING = ("", "nan", "NaN", "<NA>", "NaT")  # What a gap becomes when a column is made text.
 _TRUTHS = {"false": 0.0, "true": 1.0}
 
 
@@ -28,7 +33,7 @@ class Cells:
     """A column as its distinct values, and the place of each row's value among them.
 
     Attributes:
-        values: Python objects, with None for a missing one. A numeric column is just its floats.
+        values: Python objects, with None for a missing one. A numeric column is just its array.
         codes: The index of each row's value, or None for a numeric column.
         is_categorical: Whether its type says that it holds categories.
     """
@@ -42,12 +47,14 @@ class Cells:
         """Reads a vector, or a column of a pandas, Polars or Arrow table."""
         if isinstance(column, np.ndarray):
             if column.dtype.kind in "biufV":
-                return cls(column.astype(np.float64))
+                return cls(column)
             unit = {"M": "datetime64[us]", "m": "timedelta64[us]"}.get(column.dtype.kind)
             return cls._of_objects(column.astype(unit or object).tolist())
+        if not frames.is_series(column):  # Such as a column of an Arrow record batch.
+            return cls._of_objects(column.to_pylist(), hasattr(column, "dictionary"))
         series = nw.from_native(column, series_only=True)
-        if series.dtype.is_integer() or series.dtype.is_float():
-            return cls(series.cast(nw.Float64).to_numpy().astype(np.float64))
+        if (series.dtype.is_integer() or series.dtype.is_float()) and not series.null_count():
+            return cls.of(series.to_numpy())
         objects = np.fromiter(series.to_list(), object, len(series))
         objects[series.is_null().to_numpy().astype(bool)] = None
         return cls._of_objects(objects.tolist(), series.dtype in (nw.Categorical, nw.Enum))
@@ -60,7 +67,10 @@ class Cells:
 
     def distinct(self) -> "Cells":
         """The same cells with `codes`, even if they are numeric."""
-        return self if self.codes is not None else self._of_objects(self.values.tolist())
+        if self.codes is not None:
+            return self
+        values, codes = np.unique(self.values, return_inverse=True)
+        return Cells([_plain(x) for x in values], codes)
 
     def by_row(self, each: Any) -> np.ndarray:
         """Spreads one result for each of the `values` over the rows."""
@@ -75,11 +85,18 @@ def _plain(value: Any) -> Any:
     """A value as a hashable Python object. Every spelling of a missing one is None."""
     if isinstance(value, np.datetime64 | np.timedelta64):
         value = value.astype(f"{value.dtype.str[:3]}[us]")
+    if isinstance(value, np.float32):
+        value = float(str(value))  # So that 0.1 is the same category in either precision.
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, bytes):
-        value = value.decode()
+        value = value.decode(errors="backslashreplace")
     if isinstance(value, str):
-        return value.strip() or None
+        text = unicodedata.normalize("NFC", value.strip())
+        return None if text in _MISSING else text
+    if type(value).__name__ == "Period":
+        return value.start_time
+    if type(value).__name__ == "Interval":
+        return str(value)
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return None
     if isinstance(value, Real | Decimal):
@@ -118,7 +135,7 @@ def parse(value: Any) -> tuple[Kind, float]:
     if isinstance(value, datetime.time):
         return "number", 3600 * value.hour + 60 * value.minute + value.second
     if isinstance(value, datetime.timedelta):
-        return "number", value.total_seconds()
+        return "duration", value.total_seconds()
     if isinstance(value, datetime.datetime):
         if value.tzinfo is not None:
             return "zoned date", (value - _EPOCH).total_seconds()
@@ -131,6 +148,11 @@ def parse(value: Any) -> tuple[Kind, float]:
 def looks_like_a_date(value: Any) -> bool:
     """Whether text spells a date in a way that leaves the order of day and month to a guess."""
     return isinstance(value, str) and bool(_OTHER_DATE.fullmatch(value))
+
+
+def looks_like_a_number(value: Any) -> bool:
+    """Whether a value is a number, if only with a currency, a percent sign or any separators."""
+    return isinstance(value, Real | Decimal) or bool(_FORMATTED.fullmatch(str(value)))
 
 
 def as_level(value: Any, folds_case: bool) -> str | None:

@@ -14,6 +14,7 @@ from numpyro_bnn._src.models.tables.cells import (
     as_level,
     is_unreadable,
     looks_like_a_date,
+    looks_like_a_number,
     parse,
 )
 
@@ -32,13 +33,19 @@ class Number:
     Attributes:
         has_gaps: Whether a second feature marks the missing values.
         unit: If it is set, the feature is asinh(x / unit), which evens out a skewed column.
+        is_duration: Whether the numbers are the seconds of durations.
     """
 
     has_gaps: bool = False
     unit: float | None = None
+    is_duration: bool = False
+
+    @property
+    def _kind(self) -> Kind:
+        return "duration" if self.is_duration else "number"
 
     def __str__(self) -> str:
-        return "number" + ", on a log scale" * bool(self.unit) + ", with gaps" * self.has_gaps
+        return self._kind + ", on a log scale" * bool(self.unit) + ", with gaps" * self.has_gaps
 
     @property
     def features(self) -> list[str]:
@@ -47,7 +54,7 @@ class Number:
 
     def read(self, cells: Cells, where: str) -> np.ndarray:
         """The features of each row. A missing number is NaN."""
-        x = _numbers(cells, "number", where)
+        x = _numbers(cells, self._kind, where)
         x = np.arcsinh(x / self.unit) if self.unit else x
         return np.column_stack([x, np.isnan(x)][: 1 + self.has_gaps])
 
@@ -116,8 +123,24 @@ class Category:
         _refuse_unreadable(cells, where)
         places = {level: i for i, level in enumerate(self.levels)}
         places |= dict.fromkeys(self.rare, len(self.levels))
-        found = [places.get(as_level(x, self.folds_case), count - 1) for x in cells.values]
-        return np.eye(count)[cells.by_row(found)]
+        # A file may have turned "007" into 7, or a date into text.
+        parsed = {level: parse(level.upper()) for level in places if level}
+        alike = Counter(parsed.values())
+        by_value = {
+            x: places[level] for level, x in parsed.items() if x[0] != "text" and alike[x] < 2
+        }
+        found = cells.by_row(
+            [
+                places.get(as_level(x, self.folds_case), by_value.get(parse(x), count - 1))
+                for x in cells.values
+            ]
+        )
+        if len(found) > _FEW_VALUES and np.all(found == count - 1) and len(cells.values) > 1:
+            warn(
+                f"{where} has only categories that were not seen in training, such as "
+                f"{cells.values[-1]!r}. The model was built with {self}."
+            )
+        return np.eye(count)[found]
 
 
 @dataclass(frozen=True)
@@ -142,13 +165,14 @@ Column = Number | Date | Category | Ignored
 
 def _numbers(cells: Cells, kind: Kind, where: str) -> np.ndarray:
     if cells.codes is None and kind == "number":
-        return cells.values
+        return cells.values.astype(np.float64)
     cells = cells.distinct()
     parsed = [(kind, np.nan) if x is None else parse(x) for x in cells.values]
     for place, (own, number) in enumerate(parsed):
         if own != kind and not (own == "number" and np.isnan(number)):
             wanted = {
                 "number": "numbers. Give a number",
+                "duration": "durations. Give a duration",
                 "date": "dates with no time zone. Give such a date, as a date or as 2024-12-31",
                 "zoned date": "dates with a time zone. Give such a date",
             }[kind]
@@ -171,7 +195,7 @@ def _refuse_unreadable(cells: Cells, where: str) -> None:
 def choose_column(cells: Cells, where: str, has_cycles: bool) -> Column:
     """The kind of a training column, which ``where`` names in any message."""
     if cells.codes is None:
-        gaps = np.isnan(cells.values)
+        gaps = np.isnan(_numbers(cells, "number", where))
         return Ignored() if gaps.all() else Number(bool(gaps.any()))
     _refuse_unreadable(cells, where)
     counts = np.bincount(cells.codes)
@@ -187,8 +211,8 @@ def choose_column(cells: Cells, where: str, has_cycles: bool) -> Column:
     if len(rows) == 1 and usual != "text":
         x = _numbers(cells, usual, where)
         has_gaps = bool(np.isnan(x).any())
-        if usual == "number":
-            return Ignored() if np.isnan(x).all() else Number(has_gaps)
+        if usual in ("number", "duration"):
+            return Ignored() if np.isnan(x).all() else Number(has_gaps, None, usual == "duration")
         return Date(has_gaps, usual == "zoned date", _cycles(x[~np.isnan(x)]) * has_cycles)
     dates = [place for place in parsed if looks_like_a_date(cells.values[place])]
     if 2 * counts[dates].sum() > rows.total():
@@ -206,6 +230,14 @@ def choose_column(cells: Cells, where: str, has_cycles: bool) -> Column:
         if usual != "number" or len(parsed) > _FEW_VALUES:
             raise ValueError(f"{fault}. {remedy}")
         warn(f"{fault}, so it is read as categories. {remedy}")
+    elif len(parsed) > _FEW_VALUES:
+        numbers = [place for place in parsed if looks_like_a_number(cells.values[place])]
+        if 2 * counts[numbers].sum() > rows.total():
+            example = next(cells.values[i] for i in parsed if parsed[i][0] == "text")
+            raise ValueError(
+                f"{where} is mostly numbers in a format of their own, such as {example!r}. Convert "
+                "them to numbers, or give the column a categorical type."
+            )
     return _category(cells, where)
 
 
@@ -246,7 +278,7 @@ def evened(column: Column, cells: Cells, where: str) -> Column:
     """A numeric column on a log scale, if that takes away most of a strong skew."""
     if not isinstance(column, Number):
         return column
-    x = _numbers(cells, "number", where)
+    x = _numbers(cells, column._kind, where)
     x = x[np.isfinite(x)]
     if len(np.unique(x)) <= _FEW_VALUES or np.ptp(x) < np.median(np.abs(x)):
         return column

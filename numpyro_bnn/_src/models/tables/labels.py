@@ -1,5 +1,6 @@
 """Translates a user's class labels to indices."""
 
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeVar
@@ -31,11 +32,13 @@ class Labels:
     @classmethod
     def of(cls, y: ArrayLike) -> "Labels":
         """Returns the classes of training labels."""
-        classes = np.unique(_read(y))
+        classes = np.unique(read_labels(y))
         if len(classes) < 2:
             raise ValueError(
                 f"y has only the class {classes.tolist()[0]!r}. Give rows of at least two classes."
             )
+        if _is_text(classes):
+            _warn_of_spellings(classes.tolist())
         return cls(tuple(classes.tolist()), "str" if _is_text(classes) else classes.dtype.name)
 
     @classmethod
@@ -49,7 +52,9 @@ class Labels:
                     "from the lowest to the highest, or pass an ordered categorical type."
                 )
             return found
-        classes = _read(list(order))
+        if isinstance(order, Set | Mapping | str):
+            raise ValueError(f"`order` must be a list, from the lowest class up; got {order!r}.")
+        classes = read_labels(list(order))
         if len(set(classes.tolist())) != len(classes) or len(classes) < 2:
             raise ValueError(f"`order` must name two or more classes, each once; got {order!r}.")
         labels = cls(tuple(classes.tolist()), "str" if _is_text(classes) else classes.dtype.name)
@@ -65,7 +70,7 @@ class Labels:
         """Returns the index of each label."""
         if isinstance(y, jax.core.Tracer):
             return self._traced_indices(y)
-        labels = _read(y)
+        labels = read_labels(y)
         distinct, inverse = np.unique(labels, return_inverse=True)
         known = {label: index for index, label in enumerate(self.values)}
         indices = np.array([known.get(label, -1) for label in distinct.tolist()], np.int32)[inverse]
@@ -89,12 +94,28 @@ class Labels:
         return jnp.where(matches.any(axis=1), matches.argmax(axis=1), len(self.values))
 
 
+def _warn_of_spellings(classes: list[str]) -> None:
+    """Single letters may well differ by their case alone."""
+    seen: dict[str, str] = {}
+    for label in classes:
+        plain = label.strip().casefold() if len(label.strip()) > 1 else label.strip()
+        if label == "":
+            frames.warn("y has empty labels, which count as a class. Drop rows that lack a label.")
+        elif (first := seen.setdefault(plain, label)) != label:
+            frames.warn(
+                f"y has the labels {first!r} and {label!r}, which count as two classes. If they "
+                "are one, spell them alike."
+            )
+
+
 def _own_order(y: Any) -> Any:
     """The categories of an ordered pandas, Polars or Arrow type, or None."""
     if frames.is_frame(y) and len(columns := frames.each_column(y)) == 1:
         y = columns[0]
     if getattr(dtype := getattr(y, "dtype", None), "ordered", False):
         return dtype.categories  # type: ignore[union-attr]
+    if getattr(getattr(y, "type", None), "ordered", False) and hasattr(y, "dictionary"):
+        return y.dictionary.to_pylist()
     if frames.is_series(y):
         series = nw.from_native(y, series_only=True)
         if series.dtype == nw.Enum or nw.is_ordered_categorical(series):
@@ -115,7 +136,7 @@ def _vector(y: _Array) -> _Array:
     return y.reshape(len(y))
 
 
-def _read(y: ArrayLike) -> np.ndarray:
+def read_labels(y: ArrayLike) -> np.ndarray:
     """Returns checked labels as a vector of strings, booleans or whole numbers."""
     labels = _vector(as_array("y", y))
     if labels.dtype.kind not in "biufU":
@@ -133,6 +154,7 @@ def _read(y: ArrayLike) -> np.ndarray:
 
 def _from_objects(labels: np.ndarray) -> np.ndarray:
     values = [label.decode() if isinstance(label, bytes) else label for label in labels]
+    values = [str(x) if type(x).__name__ == "Interval" else x for x in values]  # From `pandas.cut`.
     kind: Any = str if any(isinstance(label, str) for label in values) else Real | np.bool_
     for row, label in enumerate(values):
         if not isinstance(label, kind) or isinstance(label, np.timedelta64):

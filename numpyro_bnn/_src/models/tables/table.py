@@ -147,7 +147,8 @@ class Table:
             if matrix.dtype != object or not isinstance(value, Real | Decimal | np.bool_):
                 raise ValueError(
                     f"{self.argument} has {value!r} in row {row}, column {labels[column]!r}, "
-                    "which is not a real number. Drop the row, or give a number."
+                    "which is not a real number. Drop the row, or give a number: for a duration, "
+                    "one such as its days."
                 )
         return matrix.astype(np.float64)
 
@@ -181,6 +182,8 @@ def as_array(argument: str, data: Any) -> np.ndarray:
         remedy = "Reduce its columns first, or write a model that multiplies a `BCOO` matrix."
         check_memory(8 * math.prod(data.shape), f"The sparse {argument} as an array", remedy)
         data = data.toarray()
+    if getattr(data, "null_count", 0) and hasattr(data, "to_pylist"):
+        data = data.to_pylist()  # Arrow would turn a missing category into the first.
     try:
         array = np.asarray(data)
     except ValueError as error:
@@ -189,6 +192,10 @@ def as_array(argument: str, data: Any) -> np.ndarray:
         array = np.asarray(data, dtype=object)  # NumPy turns ["a", nan] into ["a", "nan"].
     if np.ma.isMaskedArray(data) and np.ma.is_masked(data):
         array = np.where(np.ma.getmaskarray(data), np.array(None), array)
+    if array.dtype.names:
+        raise ValueError(
+            f"{argument} is a record array. Pass it as `pandas.DataFrame({argument})`."
+        )
     check_has_rows(argument, array.shape)
     return array
 

@@ -18,6 +18,7 @@ from numpyro_bnn._src.model.families import (
     parameters,
 )
 from numpyro_bnn._src.model.families.cdfs import cdf, invert, typical_value
+from numpyro_bnn._src.model.families.censored import right_censored
 from numpyro_bnn._src.model.families.moments import mean_and_variance
 from numpyro_bnn._src.options import fixed_key
 from numpyro_bnn._src.posterior.evaluation.chunks import each_key
@@ -171,12 +172,12 @@ def _cdf(stacked: dist.Distribution, shape: Shape, value: jax.Array) -> jax.Arra
 
 
 @compiled
-def right_censored(stacked: dist.Distribution, censored: Any) -> Any:
+def with_censoring(stacked: dist.Distribution, censored: Any) -> Any:
     """Each component with these marks of censoring, in the place of any that it has."""
 
     def one(base: Any) -> Any:
         inner = base.base_dist if isinstance(base, dist.RightCensoredDistribution) else base
-        return dist.RightCensoredDistribution(inner, censored)
+        return right_censored(inner, censored)
 
     return jax.vmap(one)(stacked)
 

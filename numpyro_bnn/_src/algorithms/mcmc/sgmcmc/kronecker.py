@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from threadpoolctl import threadpool_limits
 
 from numpyro_bnn._src.algorithms.mcmc.chains import Budget, run_chains
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.eigenbasis import Blocks, Pairs
@@ -37,15 +38,14 @@ from numpyro_bnn._src.runtime.runner import Runner
 from numpyro_bnn._src.types import Position
 
 _BLOCK = 10  # Steps whose noise is drawn together. The last one's gradient goes into the factors.
-_FACTOR_DECAY, _SQUARE_DECAY = 0.98, 0.995  # For each block, and for each step.
-_LATE_DECAY = 0.999  # After warm-up. A mass that followed one swing would prolong it.
+_FACTOR_DECAY = 0.98  # For each block.
+# For each step. A mass that follows single swings cools the stiff directions, and a network of more
+# weights than rows then learns its noise.
+_SQUARE_DECAY = 0.999
 _RENEWAL = 16  # Blocks from one eigendecomposition to the next. They come sooner at first.
 _SAME_ORDER, _UNEVEN = 100, 0.02  # In steps, and as a share of the rows.
 _DOWNHILL, _GAIN_RATE = 0.1, 0.2  # The gain grows above this cosine of the momentum and the force.
 _LARGEST_FORCE = 5.0  # In standard deviations. It guards against a sudden steep wall.
-# A network's chain begins colder. It then learns fine structure that it keeps at T = 1, but that it
-# would take far longer to find there. Much colder, it would learn noise and keep that too.
-_COLD, _COLD_SHARE = 0.75, 0.5  # The temperature, and the share of warm-up.
 _FEWEST_VALUES = 100  # With fewer, the thermostat would take too long to cool a distant start.
 
 # The default length of a chain. The work is its steps times the cost of a minibatch gradient.
@@ -140,10 +140,7 @@ class KroneckerSampler:
     ) -> KroneckerState:
         blocks, count = Blocks.of(target.layout), math.ceil(self.steps_per_sample / _BLOCK)
         length = round(self.steps_per_sample / count)
-        is_cold = (i < _COLD_SHARE * num_warmup) & self.warm_start
-        advance = partial(
-            self._block, target, length, jnp.where(is_cold, _COLD, 1.0), i < num_warmup
-        )
+        advance = partial(self._block, target, length, i < num_warmup)
 
         def block(state: KroneckerState, j: jax.Array) -> tuple[KroneckerState, list[jax.Array]]:
             state = advance(state, j)
@@ -167,7 +164,6 @@ class KroneckerSampler:
         self,
         target: Target,
         length: int,
-        temperature: jax.Array,
         is_warmup: jax.Array,
         state: KroneckerState,
         number: jax.Array,
@@ -178,13 +174,13 @@ class KroneckerSampler:
         # Signs will do for the noise, since the momentum sums hundreds of them.
         draws = noise.packed_signs(noise.subkey(state.rng_key, 2 * number + 1), like, (length,))
         normals = jax.random.normal(noise.subkey(state.rng_key, 2 * number + 2), (length,))
-        speeds = jnp.sqrt(temperature) * (math.sqrt(size - 0.5) + normals / math.sqrt(2))
+        speeds = math.sqrt(size - 0.5) + normals / math.sqrt(2)
         batches = jax.vmap(target.draw_batch, (None, 0))(
             noise.subkey(state.rng_key), _with_repeated_epochs(steps, target.batches_per_epoch)
         )
         energy = partial(standardized.energy, target, self.noncentered)
         spread, back = (
-            jnp.sqrt(temperature * (1 - decay**2)),
+            math.sqrt(1 - decay**2),
             jax.tree.map(jnp.transpose, state.axes),
         )
 
@@ -193,8 +189,7 @@ class KroneckerSampler:
             value, by_site = jax.value_and_grad(energy)(blocks.layout.unravel(coordinates), batch)
             force = blocks.rotate(state.axes, gradient := blocks.layout.ravel(by_site))
             kept = jnp.minimum((t + 1) / (t + 4), _SQUARE_DECAY)
-            later = jnp.where(jnp.arange(size) < blocks.num_in_matrices, _LATE_DECAY, 1)
-            kept = jnp.where(is_warmup, kept, later)
+            kept = jnp.where(is_warmup | (jnp.arange(size) < blocks.num_in_matrices), kept, 1)
             squares = kept * squares + (1 - kept) * force**2
             root = jax.lax.rsqrt(squares + 1e-30)
             kicked = decay * momentum + spread * noise.unpack_signs(draw, like)[""]
@@ -202,7 +197,8 @@ class KroneckerSampler:
             reached = jnp.linalg.norm(kicked) + 1e-20
             # Only a long way downhill does the force keep speeding the chain up.
             downhill = (reached / speed - 1) / time_step - _DOWNHILL
-            gain = jnp.where(is_warmup, jnp.maximum(gain * jnp.exp(_GAIN_RATE * downhill), 1), 1)
+            gain = jnp.maximum(gain * jnp.exp(_GAIN_RATE * downhill), 1)
+            gain = jnp.where(is_warmup & self.warm_start, gain, 1)
             momentum = speed / reached * kicked
             moved = coordinates + blocks.rotate(back, gain * time_step * root * momentum)
             virial = jnp.vdot(coordinates - state.origin, gradient) / size
@@ -255,7 +251,9 @@ def kronecker_method(settings: KroneckerSampler, budget: Budget, otherwise: Meth
         own = replace(budget, num_chains=chains, num_samples=draws)
         schedule = own.thinned(target, int(round(steps, -3)))
         sampler = replace(sampler, steps_per_sample=schedule.steps_per_sample)
-        return run_chains("sghmc", sampler, schedule, target, rng_key, runner)
+        # The threads of BLAS would spin between the small eigendecompositions, and double the time.
+        with threadpool_limits(1, "blas"):
+            return run_chains("sghmc", sampler, schedule, target, rng_key, runner)
 
     algorithm = Algorithm(run, partial(run, divisor=2), samples_scales=True)
     return replace(otherwise, run=algorithm, admits=("noise",))
