@@ -10,7 +10,7 @@ from importlib.metadata import version as installed_version
 from pathlib import Path
 
 import numpyro_bnn
-from numpyro_bnn import extend
+from numpyro_bnn import extend, sklearn
 
 DOCS = Path(__file__).parent
 
@@ -35,7 +35,8 @@ html_show_copyright = html_copy_source = False
 MEMBERS = {
     "Posterior": "predict sample params model temperature temper from_mcmc from_svi",
     "Prediction": """site shape num_samples mean std epistemic_std means interval epistemic_interval
-        log_prob sample is_classification probs classes labels entropy mutual_information""",
+        cdf quantile survival log_prob sample is_classification probs classes labels entropy
+        mutual_information""",
     "Target": """from_model init layout draw_batch energy log_density constrain unconstrain
         with_params""",
     "Gaussian": "size sample log_prob entropy variance covariance",
@@ -46,6 +47,8 @@ MEMBERS = {
     "gp.kernels.SpectralMixture": "from_data",
     "extend.Record": "check faults next_method reordered describes",
     "extend.Findings": "flag",
+    "sklearn.BNNRegressor": "fit predict predict_interval predict_distribution",
+    "sklearn.BNNClassifier": "fit predict predict_proba predict_distribution",
     "vi.AutoRule": "optimizer loss",
     "diagnostics.Certificate": "vacuous",
     "diagnostics.ClassCorrelation": "within between",
@@ -61,7 +64,7 @@ MEMBERS = {
 def public_modules(module=numpyro_bnn):
     yield module
     if module is numpyro_bnn:
-        yield extend
+        yield from (extend, sklearn)
     for name in module.__all__:
         if inspect.ismodule(member := getattr(module, name)):
             yield from public_modules(member)

@@ -1,7 +1,7 @@
 """Ready-made Bayesian networks, Gaussian processes and volatility models.
 
 Each function takes training data as arrays, lists or data frames, and returns a NumPyro model
-``model(x, y=None)`` to pass to `fit`. The model standardises the data itself, and predicts in your
+``model(x, y=None)`` to pass to `fit`. The model encodes the data itself, and predicts in your
 own units and labels.
 """
 

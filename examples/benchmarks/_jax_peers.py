@@ -107,7 +107,7 @@ def blackjax_sghmc(folder, num_steps, thinning):
 
 
 def blackjax_mclmc(folder, num_steps, thinning):
-    """The density of `models.regression`, written out. A step is two gradients."""
+    """The density of a plain `models.regression`, written out. A step is two gradients."""
     import blackjax
 
     x, y = ((a - a.mean(0)) / a.std(0) for a in jax.device_put(arrays(folder, "concrete")))

@@ -83,4 +83,6 @@ def mclmc(folder, num_steps, thinning):
     """The lengths are in gradients, two to a step."""
     data, each = arrays(folder, "concrete"), thinning // 2
     method = bnn.methods.mclmc(**_lengths(num_steps // 2, each))
-    return _fitting(bnn.models.regression(*data), data, method, WARMUP * each, None, each=2)
+    return _fitting(
+        bnn.models.regression(*data, hidden=(32, 32)), data, method, WARMUP * each, None, each=2
+    )

@@ -107,7 +107,8 @@ def test_the_default_follows_the_sizes(rows, features, hidden, expected):
 
 
 @pytest.mark.slow
-def test_the_default_is_not_overconfident_on_few_precise_rows(key):
+@pytest.mark.parametrize(("hidden", "method"), [(None, "sghmc"), ((16, 16), "mclmc")])
+def test_the_default_is_not_overconfident_on_few_precise_rows(key, hidden, method):
     """Like a hull's resistance: a steep curve on a grid, with noise that grows along it."""
     rng = np.random.default_rng(0)
     hulls, speeds = rng.normal(size=(20, 3)), np.linspace(0, 1, 14)
@@ -115,9 +116,9 @@ def test_the_default_is_not_overconfident_on_few_precise_rows(key):
     curve = 0.2 * np.exp(x[:, 3] * (5.5 + 0.1 * np.tanh(x[:, 0]) + 0.05 * x[:, 1]))
     noise = 0.05 + 0.02 * curve
     y, is_test = curve + noise * rng.normal(size=280), rng.random(280) < 0.35
-    model = bnn.models.regression(x[~is_test], y[~is_test])
+    model = bnn.models.regression(x[~is_test], y[~is_test], hidden=hidden)
     posterior = bnn.fit(model, key, x[~is_test], y[~is_test], progress_bar=False)
-    assert "mclmc" in repr(posterior)
+    assert posterior.method == method
     prediction = posterior.predict(key, x[is_test])
     best = dist.Normal(curve, noise).log_prob(y)[is_test].mean()
     assert prediction.log_prob(y[is_test]).mean() > best - 0.4

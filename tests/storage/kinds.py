@@ -397,6 +397,7 @@ KINDS = {
     "volatility_exp": built(
         models.volatility, TIMES, RETURNS, LATER, warp="exp", num_terms=np.int64(2), num_inducing=0
     ),
+    "table_default": narrow(models.regression, Y),
     "table_regression": narrow(models.regression, np.round(Y), noise="mixture"),
     "table_counts": narrow(models.regression, np.round(np.exp(Y)), family="negative_binomial"),
     "table_classification": narrow(models.classification, Y > 0),

@@ -64,6 +64,7 @@ FIELDS = {
     MODELS["gp_classification"]: "inputs x_scaler labels f",
     MODELS["volatility"]: "inputs x_scaler targets y_scaler f warp num_terms",
     MODELS["garch"]: "inputs x_scaler targets y_scaler order times returns",
+    columns.Ignored: "",
     table.Table: "row_shape columns has_gaps | argument",
     encoding.Encoding: "row_shape columns has_gaps kinds | argument",
     columns.Number: "has_gaps unit is_duration",

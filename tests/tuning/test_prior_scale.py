@@ -229,7 +229,7 @@ def test_a_ready_made_classifier_learns_only_its_default_prior():
 def test_a_rare_value_is_not_magnified():
     x = np.random.default_rng(0).normal(size=(2000, 3))
     x[:, 0] = np.arange(2000) == 7
-    scaled = bnn.models.regression(x, x[:, 1]).x_scaler.on_host(x)
+    scaled = bnn.models.regression(x, x[:, 1], hidden=()).x_scaler.on_host(x)
     assert scaled[7, 0] == pytest.approx(6)
     np.testing.assert_allclose(scaled[:, 1:].std(axis=0), 1)
     scaler = bnn.models.classification(PIXELS[TRAIN], LABELS[TRAIN]).x_scaler

@@ -66,7 +66,7 @@ def integrated_brier(
     """
     time, seen, kept = _observed(prediction, y, event, "integrated_brier")
     if times is None:
-        times = np.linspace(*np.quantile(time, [0.1, 0.9]), _NUM_TIMES)
+        times = np.linspace(np.quantile(time, 0.1), np.quantile(time, 0.9), _NUM_TIMES)
     grid = np.atleast_1d(np.asarray(times, float))
     if grid.ndim > 1 or np.any(np.diff(grid) < 0):
         raise ValueError("`times` must be a vector in rising order.")

@@ -85,8 +85,8 @@ class NetworkModel(TableModel):
             return super().coords
         names, each = [str(name) for name in self.inputs.features], self.embedding.counts
         waves = [f"{x} (wave {k + 1})" for x, n in zip(names, each, strict=True) for k in range(n)]
-        own = {"feature": names + waves, "column": self.inputs.labels, "path": ["skip", "network"]}
-        return super().coords | own
+        own: dict[str, list[Any]] = {"feature": names + waves, "path": ["skip", "network"]}
+        return super().coords | own | {"column": self.inputs.labels}
 
     @property
     def _form(self) -> str:

@@ -26,12 +26,14 @@ from numpyro_bnn._src.nn.prior_keys import PriorLike
 from numpyro_bnn._src.nn.priors import Gaussian
 from numpyro_bnn._src.nn.pytree import pytree
 
-Noise = Literal["constant", "heteroscedastic", "student_t", "mixture"]
+Noise = Literal["constant", "heteroscedastic", "student_t", "heteroscedastic_t", "mixture"]
 
 # Narrower hidden layers are so smooth that input-dependent noise explains sharp features away.
 _HIDDEN_SCALE = 2.0
 _FEW_ROWS = 500
 _MIXTURE_ROWS = 10_000  # With fewer, learning the noise's shape costs the mean its accuracy.
+# These are not learned, since a flexible network leaves its training rows no outliers.
+_DEGREES_OF_FREEDOM = 8.0
 _COMPONENTS = 4
 _TIES = 4  # Targets that each come so often on average are taken to be rounded.
 
@@ -68,7 +70,7 @@ class Regression(NetworkModel, NumberModel):
         width, shape = self.targets.width, (len(x), *self._shape)
         mean, std = map(jnp.asarray, self.y_scaler)
         floor, heads = NOISE_FLOOR if self.floor is None else self.floor, [Head(width)]
-        if self.family != "poisson" and self.noise in ("heteroscedastic", "mixture"):
+        if self.family != "poisson" and self.noise not in ("constant", "student_t"):
             heads.append(hierarchical.spreads(width))
         if self.noise == "mixture":
             heads.append(Head(3 * _COMPONENTS * width))
@@ -92,6 +94,8 @@ class Regression(NetworkModel, NumberModel):
             shift = dist.transforms.AffineTransform(2.0, 1.0, domain=dist.constraints.positive)
             df_prior = dist.TransformedDistribution(dist.Gamma(2.0, 0.1), shift)
             fn = dist.StudentT(self._sample_per_output("df", df_prior, start=6.0), loc, spread)
+        elif self.noise == "heteroscedastic_t":
+            fn = dist.StudentT(_DEGREES_OF_FREEDOM, loc, spread)
         else:
             fn = families.distribution(self.family, loc, spread)
         with weighted_rows(len(x), weights):
@@ -139,9 +143,10 @@ def regression(
             for hidden layers and ``priors.Gaussian(1.0)`` for the last.
         noise: ``"heteroscedastic"`` for a spread that is a further output of the network, or
             ``"constant"`` for one learned spread for each output. The normal family also has
-            ``"student_t"``, a constant spread with heavy tails, and ``"mixture"``, four components
-            that follow the inputs. The default is ``"heteroscedastic"``, or ``"mixture"`` for the
-            hierarchical network from 10,000 rows upwards.
+            ``"heteroscedastic_t"`` and ``"student_t"``, which give those heavier tails, and
+            ``"mixture"``, four components that follow the inputs. The default is the first, but
+            for the hierarchical network's normal family it is ``"heteroscedastic_t"``, or
+            ``"mixture"`` from 10,000 rows upwards.
 
     Returns:
         A NumPyro model ``model(x, y=None, weights=None)``. A row's weight is how many times it
@@ -178,7 +183,7 @@ def regression(
     scaler = families.link_scaler(family, y)
     if "embedding" in fields and family == "normal":
         fields["floor"] = np.maximum(_rounding_errors(y).squeeze() / scaler.std, NOISE_FLOOR)
-        noise = noise or ("mixture" if len(y) >= _MIXTURE_ROWS else None)
+        noise = noise or ("mixture" if len(y) >= _MIXTURE_ROWS else "heteroscedastic_t")
     noise = noise or "heteroscedastic"
     model = Regression(targets=targets, y_scaler=scaler, family=family, noise=noise, **fields)
     check_options(model)

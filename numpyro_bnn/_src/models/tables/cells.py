@@ -160,7 +160,7 @@ def as_level(value: Any, folds_case: bool) -> str | None:
     if value is None:
         return None
     if isinstance(value, Real | Decimal) and float(value).is_integer():
-        return str(int(value))  # type: ignore[call-overload]
+        return str(int(value))  # type: ignore[arg-type]
     text = str(value)
     if re.fullmatch(r"-?\d+\.0", text):
         return text[:-2]

@@ -204,7 +204,7 @@ def choose_column(cells: Cells, where: str, has_cycles: bool) -> Column:
         return Ignored()
     rows: Counter[Kind] = Counter()
     for place, (kind, _) in parsed.items():
-        rows[kind] += counts[place]
+        rows[kind] += int(counts[place])
     usual = rows.most_common(1)[0][0]
     if cells.is_categorical:
         return _category(cells, where)

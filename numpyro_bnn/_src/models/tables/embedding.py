@@ -50,8 +50,13 @@ class Embedding:
                 knots.append(own)
                 ranks.append((middles - middles[0]) / (middles[-1] - middles[0]))
                 means.append(_waves(np.interp(known, own, ranks[-1]), counts[-1], np).mean(axis=0))
-        tables = (np.reshape(rows, (-1, NUM_KNOTS)) for rows in (knots, ranks))
-        return cls(tuple(counts), *tables, np.concatenate([[], *means]))
+        shape = (len(knots), NUM_KNOTS)
+        return cls(
+            tuple(counts),
+            np.reshape(knots, shape),
+            np.reshape(ranks, shape),
+            np.concatenate([[], *means]),
+        )
 
     @property
     def sources(self) -> np.ndarray:

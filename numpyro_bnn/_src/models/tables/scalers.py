@@ -165,6 +165,6 @@ def _moments(parts: Iterable[np.ndarray]) -> tuple[np.ndarray, ...]:
     weights = np.divide(counts, np.maximum(np.sum(counts, axis=0), 1))
     offset = np.sum(weights * means, axis=0)
     variance = np.sum(weights * (variances + (means - offset) ** 2), axis=0)
-    mean, std, low, high = origin + offset, np.sqrt(variance), *np.nan_to_num([low, high])
+    mean, std = origin + offset, np.sqrt(variance)
     smallest = np.maximum(4 * np.finfo(np.float64).eps * np.abs(mean), jnp.finfo(jnp.float32).tiny)
-    return mean, np.where(std > smallest, std, 0.0), low, high
+    return mean, np.where(std > smallest, std, 0.0), np.nan_to_num(low), np.nan_to_num(high)

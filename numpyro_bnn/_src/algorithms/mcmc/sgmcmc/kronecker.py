@@ -19,7 +19,7 @@ References:
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -142,7 +142,7 @@ class KroneckerSampler:
         length = round(self.steps_per_sample / count)
         advance = partial(self._block, target, length, i < num_warmup)
 
-        def block(state: KroneckerState, j: jax.Array) -> tuple[KroneckerState, list[jax.Array]]:
+        def block(state: KroneckerState, j: jax.Array) -> tuple[KroneckerState, Any]:
             state = advance(state, j)
             is_due = ((j % _RENEWAL == 0) | (j & (j - 1) == 0)) & (j > 1)
             old = state.axes, state.momentum, state.squares
@@ -179,10 +179,7 @@ class KroneckerSampler:
             noise.subkey(state.rng_key), _with_repeated_epochs(steps, target.batches_per_epoch)
         )
         energy = partial(standardized.energy, target, self.noncentered)
-        spread, back = (
-            math.sqrt(1 - decay**2),
-            jax.tree.map(jnp.transpose, state.axes),
-        )
+        spread, back = math.sqrt(1 - decay**2), jax.tree.map(jnp.transpose, state.axes)
 
         def step(carry: tuple[jax.Array, ...], inputs: tuple) -> tuple[tuple, jax.Array]:
             (coordinates, momentum, squares, gain, _), (t, batch, draw, speed) = carry, inputs

@@ -235,7 +235,7 @@ class SGHMC(LangevinKernel):
     def default_fields(self) -> tuple[str, ...]:
         return ("z", *self._kronecker.stats) if self._kronecker else super().default_fields
 
-    def _build_sampler(self, target: Target) -> Sampler:
+    def _build_sampler(self, target: Target) -> Sampler:  # type: ignore[override]
         usual = super()._build_sampler(target)
         own = self._kronecker and self._kronecker.suited_to(target)
         return replace(own, steps_per_sample=usual.steps_per_sample) if own else usual
