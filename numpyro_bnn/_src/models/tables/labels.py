@@ -35,7 +35,7 @@ class Labels:
         classes = np.unique(read_labels(y))
         if len(classes) < 2:
             raise ValueError(
-                f"y has only the class {classes.tolist()[0]!r}. Give rows of at least two classes."
+                f"y has only the class {classes.tolist()[0]!r}. Give rows of more than one class."
             )
         if _is_text(classes):
             _warn_of_spellings(classes.tolist())
