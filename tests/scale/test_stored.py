@@ -63,8 +63,9 @@ def test_a_bad_row_on_disk_is_named(mapped):
     x[2501, 1] = np.nan
     with pytest.raises(ValueError, match="`x` is NaN or infinite in row 2501"):
         fit(linear, mapped(x), Y, method=SGLD, batch_size=100)
-    with pytest.raises(ValueError, match="x has nan in row 2501, column 1"):
-        bnn.models.regression(mapped(x), Y)
+    assert "1 (missing)" in bnn.models.regression(mapped(x), Y).coords["feature"]
+    with pytest.raises(ValueError, match="x has inf in row 2501, column 1"):
+        bnn.models.regression(mapped(np.nan_to_num(x, nan=np.inf)), Y)
     with pytest.raises(ValueError, match="int32 cannot hold, such as 1099511627776"):
         fit(linear, mapped(np.full(X.shape, 2**40)), Y, method=SGLD, batch_size=100)
 

@@ -158,7 +158,7 @@ def test_absurd_sizes_are_refused_before_anything_is_allocated_or_compiled(path,
 
 def test_a_newer_format_and_foreign_files_are_named(path):
     document, tensors = read(fixture("von"))
-    with pytest.raises(ValueError, match=r"newer format 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"newer format 3.*Upgrade"):
         bnn.load(write(path, "anything", tensors, version="3"), linear)
     safetensors.numpy.save_file(tensors, path)
     with pytest.raises(ValueError, match="a safetensors file, but not a posterior"):

@@ -87,8 +87,7 @@ def hierarchical_mlp(
         h = jax.nn.silu(h @ w + _weights(f"net.{i}.b", (width,), _HIDDEN_BIAS, 1.0))
     scale = of_output[1] / math.sqrt(h.shape[1])
     w = _weights(f"net.{depth}.w", (h.shape[1], size), scale, _QUIET)
-    widest = _OUTPUT_BIAS * max(head.scale for head in heads)
-    return x @ skip + (h @ w + _weights(f"net.{depth}.b", (size,), widest, 0.0))
+    return x @ skip + (h @ w + _weights(f"net.{depth}.b", (size,), _OUTPUT_BIAS, 0.0))
 
 
 def _scale(

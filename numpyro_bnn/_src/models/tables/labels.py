@@ -118,7 +118,9 @@ def _own_order(y: Any) -> Any:
         return y.dictionary.to_pylist()
     if frames.is_series(y):
         series = nw.from_native(y, series_only=True)
-        if series.dtype == nw.Enum or nw.is_ordered_categorical(series):
+        if series.dtype == nw.Enum:
+            return list(series.dtype.categories)  # type: ignore[attr-defined]
+        if nw.is_ordered_categorical(series):
             return series.cat.get_categories().to_list()
     return None
 

@@ -9,7 +9,7 @@ noise and a distant start put in. L whitens the minibatch gradient, so one time 
 and batch size. A site whose prior has a latent scale moves in non-centred coordinates.
 
 A network's curvature turns as it moves, so after warm-up L keeps following that of the matrices,
-over about a thousand steps. No term corrects for that, so a variance may be off by a quarter. The
+over about a thousand steps. No term corrects for that, so a variance may be off by a third. The
 other values' part of L is fixed by then, since a scale's curvature depends on the scale itself.
 
 References:
@@ -42,6 +42,9 @@ _FACTOR_DECAY = 0.98  # For each block.
 # For each step. A mass that follows single swings cools the stiff directions, and a network of more
 # weights than rows then learns its noise.
 _SQUARE_DECAY = 0.999
+# A network with fixed scales may start millions of nats away. So for a share of warm-up no step is
+# shorter than Adam's at a rate that falls between two ends, and the squares decay quickly.
+_SEARCH_SHARE, _FIRST_RATE, _LAST_RATE, _SEARCH_DECAY = 0.6, 1e-2, 1e-6, 0.98
 _RENEWAL = 16  # Blocks from one eigendecomposition to the next. They come sooner at first.
 _SAME_ORDER, _UNEVEN = 100, 0.02  # In steps, and as a share of the rows.
 _DOWNHILL, _GAIN_RATE = 0.1, 0.2  # The gain grows above this cosine of the momentum and the force.
@@ -140,7 +143,7 @@ class KroneckerSampler:
     ) -> KroneckerState:
         blocks, count = Blocks.of(target.layout), math.ceil(self.steps_per_sample / _BLOCK)
         length = round(self.steps_per_sample / count)
-        advance = partial(self._block, target, length, i < num_warmup)
+        advance = partial(self._block, target, length, i / num_warmup if num_warmup else 1.0)
 
         def block(state: KroneckerState, j: jax.Array) -> tuple[KroneckerState, Any]:
             state = advance(state, j)
@@ -164,11 +167,15 @@ class KroneckerSampler:
         self,
         target: Target,
         length: int,
-        is_warmup: jax.Array,
+        done: Any,
         state: KroneckerState,
         number: jax.Array,
     ) -> KroneckerState:
-        blocks, decay = Blocks.of(target.layout), self.momentum_decay
+        """Takes ``length`` steps, when the share ``done`` of warm-up is over."""
+        blocks, decay, is_warmup = Blocks.of(target.layout), self.momentum_decay, done < 1
+        searches = self.warm_start and not self.noncentered and done < _SEARCH_SHARE
+        least = searches * _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** (done / _SEARCH_SHARE)
+        memory = jnp.where(searches, _SEARCH_DECAY, _SQUARE_DECAY)
         time_step, steps = math.sqrt(2 * self.step_size), number * length + jnp.arange(length)
         size, like = target.layout.size, {"": state.momentum}
         # Signs will do for the noise, since the momentum sums hundreds of them.
@@ -185,7 +192,7 @@ class KroneckerSampler:
             (coordinates, momentum, squares, gain, _), (t, batch, draw, speed) = carry, inputs
             value, by_site = jax.value_and_grad(energy)(blocks.layout.unravel(coordinates), batch)
             force = blocks.rotate(state.axes, gradient := blocks.layout.ravel(by_site))
-            kept = jnp.minimum((t + 1) / (t + 4), _SQUARE_DECAY)
+            kept = jnp.minimum((t + 1) / (t + 4), memory)
             kept = jnp.where(is_warmup | (jnp.arange(size) < blocks.num_in_matrices), kept, 1)
             squares = kept * squares + (1 - kept) * force**2
             root = jax.lax.rsqrt(squares + 1e-30)
@@ -197,7 +204,9 @@ class KroneckerSampler:
             gain = jnp.maximum(gain * jnp.exp(_GAIN_RATE * downhill), 1)
             gain = jnp.where(is_warmup & self.warm_start, gain, 1)
             momentum = speed / reached * kicked
-            moved = coordinates + blocks.rotate(back, gain * time_step * root * momentum)
+            moved = coordinates + blocks.rotate(
+                back, jnp.maximum(gain * time_step * root, least) * momentum
+            )
             virial = jnp.vdot(coordinates - state.origin, gradient) / size
             return (moved, momentum, squares, gain, gradient), jnp.stack([value, virial])
 

@@ -72,7 +72,7 @@ def sghmc(
         max_excess_variance: The fraction by which minibatch noise may inflate the posterior
             variance. The default is 0.1. A larger one allows larger steps.
         warm_start: Whether warm-up begins by moving towards a mode with Adam. The default is True.
-            With "kron", a network's steps are instead lengthened while they all lead downhill.
+            With "kron", a network's first steps are lengthened instead.
         start: Where the chains begin: a point estimate, a Gaussian posterior (its mean is used), a
             dict of values for some sites, or ``"init"`` for a module's own. By default that is
             where the model's sites start, which for most is at random.
@@ -174,7 +174,7 @@ class SGHMC(LangevinKernel):
         max_excess_variance: The fraction by which minibatch noise may inflate the posterior
             variance. The default is 0.1. A larger one allows larger steps.
         warm_start: Whether warm-up begins by moving towards a mode with Adam. The default is True.
-            With "kron", a network's steps are instead lengthened while they all lead downhill.
+            With "kron", a network's first steps are lengthened instead.
         temperature: The temperature T. The default, 1, gives the ordinary posterior.
         temper: What T applies to. The default, "likelihood", targets ``p(D|w)^(1/T) p(w)``, and
             "posterior" targets ``(p(D|w) p(w))^(1/T)``.
