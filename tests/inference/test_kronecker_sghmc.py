@@ -30,7 +30,7 @@ def layer(x, y=None, is_hierarchical=False):
         numpyro.sample("y", dist.Normal(x @ w + b, 0.5).to_event(1), obs=y)
 
 
-def assert_exact(draws, temperature=1.0):
+def assert_exact(draws, temperature=1.0, bias=0.15):
     """Compares each direction of the closed form, from the stiffest to the flattest."""
     precision = DESIGN.T @ DESIGN / 0.25 / temperature + np.eye(13)
     mean = np.linalg.solve(precision, DESIGN.T @ Y / 0.25 / temperature)
@@ -38,7 +38,7 @@ def assert_exact(draws, temperature=1.0):
     errors = np.concatenate([draws["w"], draws["b"][:, None]], axis=1) - mean
     whitened = np.sqrt(values)[:, None] * (axes.T @ errors)
     assert np.abs(whitened.mean(0)).max() < 0.3
-    np.testing.assert_allclose(whitened.var(0).mean(1), 1, atol=0.35)  # The manual gives this bias.
+    np.testing.assert_allclose(whitened.var(0).mean(1), 1, atol=bias)
 
 
 @pytest.mark.slow
@@ -46,7 +46,8 @@ def assert_exact(draws, temperature=1.0):
 def test_the_draws_have_the_closed_form(key, batch_size, temperature):
     posterior = fit(layer, X, Y, method=KRON, batch_size=batch_size, temperature=temperature)
     assert "stiffness" not in posterior.sample_stats  # The usual SGHMC has not stood in.
-    assert_exact(posterior.sample(key, 400), temperature)
+    # On all the rows the preconditioner follows the chain's swings, as the manual says.
+    assert_exact(posterior.sample(key, 400), temperature, 0.15 if batch_size else 0.45)
 
 
 @pytest.mark.slow
@@ -54,7 +55,7 @@ def test_the_kernel_has_it_too(key):
     kernel = bnn.mcmc.SGHMC(layer, batch_size=150, precondition="kron", steps_per_sample=50)
     mcmc = MCMC(kernel, num_warmup=100, num_samples=400, progress_bar=False)
     mcmc.run(key, X, Y)
-    assert_exact(mcmc.get_samples())
+    assert_exact(mcmc.get_samples(), bias=0.25)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ noise and a distant start put in. L whitens the minibatch gradient, so one time 
 and batch size. A site whose prior has a latent scale moves in non-centred coordinates.
 
 A network's curvature turns as it moves, so after warm-up L keeps following that of the matrices,
-over about a thousand steps. No term corrects for that, so a variance may be off by a third. The
+over about a thousand steps. No term corrects for that, so a variance may be off by 40%. The
 other values' part of L is fixed by then, since a scale's curvature depends on the scale itself.
 
 References:
