@@ -58,6 +58,7 @@ def test_a_regressor_has_the_intervals_of_least_squares():
     assert fitted.feature_names_in_.tolist() == ["a", "town"]
     rows = np.repeat(np.arange(90), weights)[::-1]
     copied = BNNRegressor(noise="constant", **LINEAR).fit(x.iloc[rows], Y.iloc[rows])
+    copied.set_params(method=None)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(copied)).predict(x), mean)
 
 

@@ -14,7 +14,7 @@ from numpyro_bnn import Draws, Posterior
 
 
 def fixture(name):
-    return FIXTURES / "1" / f"{name}.safetensors"
+    return next(FIXTURES.glob(f"*/{name}.safetensors"))
 
 
 def opened(name):
