@@ -70,13 +70,14 @@ def fit(
             one that is affordable, and the posterior's repr says which.
         temperature: The temperature T, by default 1, which is Bayes' rule. "learn" takes the T that
             best predicts a random fifth of the rows when the rest are fitted, and then fits all the
-            rows at that T. A ready-made network that classifies does so unasked, on the posterior,
-            if ``method`` is left out too.
+            rows at that T. A plain ready-made network that classifies does so unasked, on the
+            posterior, if ``method`` is left out too.
         temper: What T applies to. The default, "likelihood", targets p(D|w)^(1/T) p(w), and
             "posterior" targets (p(D|w) p(w))^(1/T).
         prior_scale: A factor on the prior scale of every weight and bias, by default 1. "learn"
             gives each array of them the factor that maximises a bound on the marginal likelihood.
-            A ready-made classifier learns its factors unasked, unless it was given a ``prior``.
+            A plain ready-made classifier learns its factors unasked, unless it was given a
+            ``prior``. A hierarchical one infers its own scales, so "learn" changes nothing there.
         batch_size: The number of rows in a minibatch. The model need know nothing of minibatches.
             By default they are those that its own plates ask for, or that the method chooses.
         model_kwargs: The model's keyword arguments, by default none.

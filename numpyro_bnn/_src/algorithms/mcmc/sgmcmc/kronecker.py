@@ -68,7 +68,7 @@ class KroneckerState(NamedTuple):
         origin: The coordinates at the end of warm-up.
         momentum: p, in the eigenbasis.
         gain: Lengthens the steps of warm-up while the chain is far from the posterior.
-        squares: The running mean square of the gradient in that basis.
+        squares: The running mean square of the gradient, in the eigenbasis.
         factors: Running sums of the gradient's outer products.
         axes: Their eigenvectors, when they were last computed.
     """
