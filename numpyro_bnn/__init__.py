@@ -28,6 +28,8 @@ from numpyro_bnn._src.fit.update import update
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.posterior.posterior import Posterior
 from numpyro_bnn._src.posterior.prediction import Prediction
+from numpyro_bnn._src.posterior.predictor.moments import Moments
+from numpyro_bnn._src.posterior.predictor.predictor import Predictor
 from numpyro_bnn._src.storage.loading import load
 from numpyro_bnn._src.storage.saving import save
 
@@ -35,8 +37,10 @@ __all__ = [
     "Draws",
     "EarlyStopping",
     "Gaussian",
+    "Moments",
     "Posterior",
     "Prediction",
+    "Predictor",
     "Progress",
     "Target",
     "data",

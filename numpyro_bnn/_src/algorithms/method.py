@@ -16,6 +16,7 @@ from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.posterior import Posterior
 from numpyro_bnn._src.runtime.identity import Identity, identify
 from numpyro_bnn._src.runtime.interrupts import concluding
+from numpyro_bnn._src.runtime.noise import split
 from numpyro_bnn._src.runtime.runner import Runner
 from numpyro_bnn._src.runtime.sources import digest
 
@@ -54,6 +55,8 @@ class Algorithm:
         with_scales: A fit that learns the factors on the prior as it goes, if there is one.
         learn_scales: Gives a target those factors, if the usual pilot fit does not suit.
         samples_scales: Whether it finds the scale sites of a network's priors with no pilot fit.
+        takes_padding: Whether masked rows leave its result as it is. They do not if it reads the
+            number of rows for more than its step sizes and the length of its run.
     """
 
     run: Run
@@ -61,6 +64,7 @@ class Algorithm:
     with_scales: Run | None = None
     learn_scales: Callable[[Target, jax.Array], Target] | None = None
     samples_scales: bool = False
+    takes_padding: bool = False
 
     def __call__(
         self, target: Target, rng_key: jax.Array, progress_bar: bool | Runner
@@ -81,6 +85,17 @@ class Snapshot(NamedTuple):
     whole: Callable[[], Posterior] | None = None
 
 
+def takes_padding(method: Method) -> bool:
+    """Whether `fit` may pad the rows for it."""
+    return isinstance(method.run, Algorithm) and method.run.takes_padding
+
+
+def with_padding(method: Method) -> Method:
+    """One of the library's own methods, marked as taking it."""
+    assert isinstance(method.run, Algorithm)
+    return replace(method, run=replace(method.run, takes_padding=True))
+
+
 def brief(method: Method) -> Method:
     """The method that scores temperatures for this one."""
     cheaper = method.run.brief if isinstance(method.run, Algorithm) else None
@@ -89,7 +104,7 @@ def brief(method: Method) -> Method:
 
 def run(method: Method, target: Target, rng_key: jax.Array, runner: Runner) -> Posterior:
     """Runs a method from a start that the key decides."""
-    rng_key, params_key = jax.random.split(rng_key)
+    rng_key, params_key = split(rng_key, 2)
     return run_from(method, target.with_initial_params(params_key), rng_key, runner)
 
 

@@ -21,6 +21,7 @@ from numpyro_bnn._src.posterior import Posterior
 from numpyro_bnn._src.posterior.posterior import center_of
 from numpyro_bnn._src.runtime.compiled import compiled
 from numpyro_bnn._src.runtime.interrupts import concluding
+from numpyro_bnn._src.runtime.noise import split
 from numpyro_bnn._src.runtime.runner import Runner
 from numpyro_bnn._src.types import Position
 
@@ -60,11 +61,10 @@ def _unconstrained(target: Target, values: dict[str, Any]) -> Position:
 
 def own_values(target: Target) -> Position:
     """The sites that the model starts at fixed values, as they are before `fit` adjusts any."""
-    model, args, kwargs = target.call.unpack()
+    model = target.call.model
     plain = replace(target.with_start(gains={}, shuffled=(), given={}), earlier=None)
     if original(model) is not model:  # Its wrapper draws a start in if the prior is narrower.
-        options = {"encoded": True, "enumerates": target.call.enumerates}
-        arguments = Arguments(original(model), args, kwargs, None, None, **options)
+        arguments = Arguments.of_call(target.call, original(model))
         traced = [
             name
             for name in arguments.traceable
@@ -84,7 +84,7 @@ def starting(method: Method, start: Start) -> Method:
     assert isinstance(method.run, Algorithm)
     runs = method.run.run, method.run.brief, method.run.with_scales
     started: list[Any] = [run and partial(_run_from, run, start) for run in runs]
-    return replace(method, run=Algorithm(*started))
+    return replace(method, run=Algorithm(*started, takes_padding=method.run.takes_padding))
 
 
 def _run_from(
@@ -167,6 +167,6 @@ def descend(
 
     Returns the point at which it ends, and the energy at each step.
     """
-    init_key, descent_key = jax.random.split(rng_key)
+    init_key, descent_key = split(rng_key, 2)
     point = starting_point(search.target, init_key, start, search.num_steps > 0)
     return search.descend(descent_key, point, prior_scale_sites(search.target), stage, so_far)

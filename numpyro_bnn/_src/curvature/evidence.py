@@ -22,6 +22,7 @@ from numpyro_bnn._src.curvature.precision import Precision, positive_root
 from numpyro_bnn._src.curvature.structured import BlockPrecision, PrecisionBuilder
 from numpyro_bnn._src.model.dependence import is_network
 from numpyro_bnn._src.runtime.compiled import compiled
+from numpyro_bnn._src.runtime.noise import fold_in
 from numpyro_bnn._src.types import Position
 
 # How F's derivatives are computed.
@@ -192,7 +193,7 @@ def maximize_evidence(
         scales = {name: point[name] for name in names}
         point = point | unflatten(flatten(scales) + step, scales)
         if not search.sees_all_rows:
-            point = inner.descend(jax.random.fold_in(rng_key, turn), point, held)[0]
+            point = inner.descend(fold_in(rng_key, turn), point, held)[0]
         point = search.polish(point, held, num_steps // 2)
         local = Local(by_row, point, layout)
         return _Expansion(local, {n: point[n] for n in names}, build(local))

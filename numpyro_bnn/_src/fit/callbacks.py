@@ -69,9 +69,17 @@ class _Stopped(Exception):
 
 
 class Watch:
-    """The `Monitor` of one fit, or of one member of an ensemble."""
+    """The `Monitor` of one fit, or of one member of an ensemble.
 
-    def __init__(self, validation: Validation | None, callback: Callback | None) -> None:
+    ``restore`` takes any padding out of the posteriors that it shows and keeps.
+    """
+
+    def __init__(
+        self,
+        validation: Validation | None,
+        callback: Callback | None,
+        restore: Callable[[Posterior], Posterior],
+    ) -> None:
         if callback is not None and (isinstance(callback, type) or not callable(callback)):
             raise ValueError(
                 "`callback` must be a function of one argument, or an instance such as "
@@ -79,14 +87,14 @@ class Watch:
             )
         if isinstance(callback, EarlyStopping) and validation is None:
             raise ValueError("`EarlyStopping` needs rows to score. Pass `validation` to `fit`.")
-        self._validation, self._callback = validation, callback
+        self._validation, self._callback, self._restore = validation, callback, restore
         self._rows: list[dict[str, float]] = []
         self._kept: Progress | None = None  # What is returned if the fit stops now.
         self._steps = 0
 
     def watching(self, work: Callable[[Runner], Posterior], runner: Runner) -> Posterior:
         """Runs a method under a watch of its own, and checks its result too."""
-        own, is_stopped = Watch(self._validation, self._callback), False
+        own, is_stopped = Watch(self._validation, self._callback, self._restore), False
         try:
             posterior = work(replace(runner, monitor=own))
             own._record(own._steps or _length(posterior), Snapshot(posterior))
@@ -113,6 +121,8 @@ class Watch:
 
     def _record(self, step: int, snapshot: Snapshot) -> bool:
         """Scores a snapshot, and returns whether the callback asks to stop."""
+        posterior, whole = snapshot
+        snapshot = Snapshot(self._restore(posterior), whole and (lambda: self._restore(whole())))
         scores = self._validation.scores(snapshot.posterior) if self._validation else {}
         self._rows.append({"step": step, **scores})
         progress, kept = Progress(step, scores, self._history(), snapshot), self._kept

@@ -4,28 +4,32 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from numpyro_bnn._src.algorithms.method import Method, check_method, runner_for
+from numpyro_bnn._src.algorithms.method import Method, check_method, runner_for, takes_padding
 from numpyro_bnn._src.data.loader import Loader, read_epoch
 from numpyro_bnn._src.fit.agreement import require_agreement
 from numpyro_bnn._src.fit.callbacks import Callback, Watch
 from numpyro_bnn._src.fit.default import choose
 from numpyro_bnn._src.fit.epochs import LoaderEpochs, with_loader
+from numpyro_bnn._src.fit.padding import with_padding, without_padding
 from numpyro_bnn._src.fit.tuning import Setting, is_learned, planned, prefers_learned_temperature
 from numpyro_bnn._src.fit.validation import Validation
 from numpyro_bnn._src.fit.warning import warn_if_unobserved, warn_of_faults
 from numpyro_bnn._src.model.checks.training import STOCHASTIC, admitted
+from numpyro_bnn._src.model.derived.padded import unpadded
 from numpyro_bnn._src.model.minibatches import for_mesh
-from numpyro_bnn._src.model.target import Target
-from numpyro_bnn._src.options import as_key, check_positive
+from numpyro_bnn._src.model.target import Reading, Target, read_model
+from numpyro_bnn._src.options import as_key, check_count, check_positive
 from numpyro_bnn._src.posterior import Posterior
 from numpyro_bnn._src.posterior.posterior import with_record
 from numpyro_bnn._src.runtime.interrupts import Interrupted
+from numpyro_bnn._src.runtime.noise import fold_in
 from numpyro_bnn._src.runtime.runner import Runner, running
 from numpyro_bnn._src.types import Model, Temper
 
@@ -141,15 +145,17 @@ def fit(
         kwargs, batch_size = {**(model_kwargs or {}), **named}, batch_size or size
     with running(progress_bar, mesh, checkpoint) as runner:
         is_ours = method is None and temperature is _ONE
-        method, target = prepare(
-            model, args, kwargs, method, batch_size, runner, loader is not None, **options
-        )
+        reading = _read(model, args, kwargs, method, batch_size, **options)
+        own_rows, restore = reading.target, partial(without_padding, reading.target)
+        if loader is None and (method is None or takes_padding(method)):
+            reading, batch_size = with_padding(reading, batch_size, splits_rows=searches)
+        method, target = _settled(reading, method, batch_size, runner, loader is not None)
         if loader is not None:
             runner = replace(runner, epochs=LoaderEpochs(loader, target, model_kwargs))
         if validation is not None or callback is not None:
-            key = jax.random.fold_in(rng_key, _VALIDATION)
-            rows = None if validation is None else Validation(target, validation, model_kwargs, key)
-            runner = replace(runner, monitor=Watch(rows, callback))
+            key, given = fold_in(rng_key, _VALIDATION), unpadded(target, own_rows)
+            rows = None if validation is None else Validation(given, validation, model_kwargs, key)
+            runner = replace(runner, monitor=Watch(rows, callback, restore))
         if is_ours and prefers_learned_temperature(target):
             # Once rows are separated, a colder likelihood hardly makes a network more confident.
             searches, target = True, replace(target, tempers_prior=np.asarray(True))
@@ -157,7 +163,7 @@ def fit(
         warn_if_unobserved(target)
         own = runner_for(runner, method, target, rng_key, prior_scale, searches)
         work = planned(method, target, prior_scale, searches, rng_key, own)
-        posterior = unless_interrupted(work)
+        posterior = restore(unless_interrupted(work))
     warn_of_faults(posterior)
     return posterior
 
@@ -184,20 +190,35 @@ def prepare(
     method: Method | None,
     batch_size: int | None,
     runner: Runner,
-    has_loader: bool = False,
     **tempering: Any,
 ) -> tuple[Method, Target]:
     """The method to run, and the checked target with the batches that it takes."""
+    reading = _read(model, args, model_kwargs, method, batch_size, **tempering)
+    return _settled(reading, method, batch_size, runner)
+
+
+def _read(
+    model: Model,
+    args: tuple[Any, ...],
+    model_kwargs: Mapping[str, Any] | None,
+    method: Method | None,
+    batch_size: int | None,
+    **tempering: Any,
+) -> Reading:
     check_method(method)
-    target = Target.from_model(
-        model,
-        *args,
-        model_kwargs=model_kwargs,
-        batch_size=batch_size,
-        full_batch=batch_size is None if method is None else method.full_batch,
-        admits=method.admits if method else STOCHASTIC,
-        **tempering,
-    )
+    check_count("batch_size", batch_size, optional=True)
+    admits = method.admits if method else STOCHASTIC
+    return read_model(model, args, model_kwargs, admits=admits, **tempering)
+
+
+def _settled(
+    reading: Reading,
+    method: Method | None,
+    batch_size: int | None,
+    runner: Runner,
+    has_loader: bool = False,
+) -> tuple[Method, Target]:
+    target = reading.settled(batch_size, method.full_batch if method else batch_size is None)
     target = with_loader(target) if has_loader else target
     method, target = choose(target, batch_size) if method is None else (method, target)
     return method, for_mesh(admitted(target, method.admits), runner.mesh)

@@ -23,6 +23,7 @@ from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.posterior import Posterior
 from numpyro_bnn._src.posterior.posterior import with_record
 from numpyro_bnn._src.runtime.interrupts import Interrupted
+from numpyro_bnn._src.runtime.noise import fold_in
 from numpyro_bnn._src.runtime.runner import Runner
 
 Setting = float | Literal["learn"]
@@ -71,9 +72,9 @@ def with_scales(
         return own.learn_scales(target.with_initial_params(rng_key), rng_key)
     needs_no_pilot = own.samples_scales or "discrete" in method.admits
     if has_latent_scales(target) and not needs_no_pilot:
-        return _with_sampled_scales(target, jax.random.fold_in(rng_key, _PILOT), runner)
+        return _with_sampled_scales(target, fold_in(rng_key, _PILOT), runner)
     if learns or (not needs_no_pilot and _has_scale_sites(target)):
-        key = jax.random.fold_in(rng_key, _PILOT)
+        key = fold_in(rng_key, _PILOT)
         return pilot.with_learned_scales(target, key, runner, learns)
     return target
 
@@ -117,7 +118,7 @@ def planned(
     learned = ("prior_scale",) * learns + ("temperature",) * learns_temperature
     at_once = method.run.with_scales if isinstance(method.run, Algorithm) else None
     if learns_temperature:
-        temperatures.split(target, jax.random.fold_in(rng_key, _SPLIT))
+        temperatures.split(target, fold_in(rng_key, _SPLIT))
 
     def work() -> Posterior:
         if learns and not learns_temperature and target.temperature == 1 and at_once:
@@ -126,8 +127,8 @@ def planned(
         if learns_temperature:
             best = temperatures.best_temperature(
                 lambda x, own: run(brief(method), x, rng_key, own),
-                *temperatures.split(tuned, jax.random.fold_in(rng_key, _SPLIT)),
-                jax.random.fold_in(rng_key, _SCORE),
+                *temperatures.split(tuned, fold_in(rng_key, _SPLIT)),
+                fold_in(rng_key, _SCORE),
                 runner,
             )
             tuned = temperatures.at_temperature(tuned, best)

@@ -13,18 +13,11 @@ from jax.ad_checkpoint import checkpoint_name
 from numpy.typing import ArrayLike
 from numpyro.contrib.hsgp import laplacian, spectral_densities
 
-from numpyro_bnn._src.gp import kernels, sites
-from numpyro_bnn._src.gp.kernels.stationary import Radial
+from numpyro_bnn._src.gp import sites
+from numpyro_bnn._src.gp.kernels.stationary import SMOOTHNESS, Radial
 from numpyro_bnn._src.model.processes.messages import Check, enter
 from numpyro_bnn._src.options import check_count, check_positive
 
-# The Matérn smoothness of each kernel that has a known spectral density.
-_SMOOTHNESS: dict[type, float | None] = {
-    kernels.RBF: None,
-    kernels.Matern12: 0.5,
-    kernels.Matern32: 1.5,
-    kernels.Matern52: 2.5,
-}
 # The basis is compared with the kernel at this many points. It is reported if their covariances
 # differ by more than this fraction of the variance.
 _CHECKED_POINTS, _MAX_COVARIANCE_ERROR = 17, 0.1
@@ -39,6 +32,10 @@ class _Basis(NamedTuple):
 
     kernel: Radial
     inputs: tuple[jax.Array, jax.Array]
+
+    def as_function(self, *_: Any) -> _Basis:
+        """Its weights are a whole function already."""
+        return self
 
 
 def hsgp(
@@ -85,7 +82,7 @@ def hsgp(
         probabilistic programming", 2023.
     """
     context, x = enter(name), sites.as_rows(name, "x", x)
-    if type(kernel) not in _SMOOTHNESS:
+    if type(kernel) not in SMOOTHNESS:
         raise ValueError(
             f"`kernel` of the GP {name!r} must be RBF or Matérn, got {type(kernel).__name__}. For "
             "a sum, add the results of several `gp.hsgp`."
@@ -157,7 +154,7 @@ def _ends(
 
 def _spectrum(kernel: Radial, counts: list[int], half: jax.Array, reach: float) -> jax.Array:
     """The root of each basis function's variance, on a box whose half-widths are scaled to 1."""
-    smoothness, size = _SMOOTHNESS[type(kernel)], len(counts)
+    smoothness, size = SMOOTHNESS[type(kernel)], len(counts)
     options = {"alpha": 1.0, "length": kernel.lengthscale / half, "ell": reach, "m": counts}
     if smoothness is None:
         density = spectral_densities.diag_spectral_density_squared_exponential(**options, dim=size)

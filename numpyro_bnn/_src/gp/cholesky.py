@@ -33,13 +33,16 @@ class Factor(NamedTuple):
 
 
 def factorize(
-    covariance: jax.Array, noise: jax.Array | float = 0.0, variance: jax.Array | None = None
+    covariance: jax.Array,
+    noise: jax.Array | float = 0.0,
+    variance: jax.Array | None = None,
+    count: jax.Array | None = None,
 ) -> Factor:
     """Factors ``covariance + diag(noise)``.
 
     Rounding moves the eigenvalues of an n x n matrix by about eps sqrt(n) of its ``variance``,
     which is by default its diagonal. So the noise is raised to five times that, and then tenfold
-    for as long as the factor fails.
+    for as long as the factor fails. ``count`` is n, if the other rows stand alone.
     """
     size, precision = len(covariance), jnp.finfo(covariance.dtype)
     variance = jnp.abs(jnp.diagonal(covariance) if variance is None else variance)
@@ -58,10 +61,13 @@ def factorize(
     def attempt(jitter: jax.Array) -> tuple[jax.Array, jax.Array]:
         return jitter, jax.lax.linalg.cholesky(raised(*fixed, jitter), symmetrize_input=False)
 
+    first = (
+        _FIRST_JITTER * precision.eps * (size if count is None else jnp.maximum(count, 1)) ** 0.5
+    )
     jitter, root = jax.lax.while_loop(
         lambda last: jnp.isnan(last[1][-1, -1]) & (last[0] < MAX_JITTER),
         lambda last: attempt(jnp.minimum(_JITTER_GROWTH * last[0], MAX_JITTER)),
-        attempt(jnp.asarray(_FIRST_JITTER * precision.eps * size**0.5, covariance.dtype)),
+        attempt(jnp.asarray(first, covariance.dtype)),
     )
     matrix = raised(covariance, noise, variance, jitter)
     added = jnp.maximum(jitter * variance - noise, 0)

@@ -8,7 +8,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from numpyro_bnn._src.gp.cholesky import factorize, whiten
 from numpyro_bnn._src.gp.kernels import Kernel
-from numpyro_bnn._src.model.processes.messages import Context
+from numpyro_bnn._src.gp.paths import Path, draw_path
+from numpyro_bnn._src.gp.sites import check_features
+from numpyro_bnn._src.jaxpr.coupling import row_by_row
+from numpyro_bnn._src.model.processes.messages import Context, FunctionKeys
 
 # Bounds the memory of a prediction: the most entries of the cross-covariance that are held at once.
 _NUMBERS_AT_ONCE = 2**25
@@ -22,21 +25,28 @@ def covariance(kernel: Kernel, x1: jax.Array, x2: jax.Array | None = None) -> ja
 class Conditional(NamedTuple):
     """A GP whose values at ``inputs``, with any noise, are ``root whitened``.
 
-    Only the inputs that are ``kept`` count, if that is given.
+    Only the inputs that are ``kept`` count, if that is given. ``noise`` is the variance of each
+    one's noise, with the jitter.
     """
 
     kernel: Kernel
     inputs: jax.Array
     root: jax.Array
     whitened: jax.Array
+    noise: jax.Array
     kept: jax.Array | None = None
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the values at the inputs."""
+        return self.whitened.shape
+
+    def as_function(self, keys: FunctionKeys, change: "Conditional | None" = None) -> Path:
+        """One draw of the whole function, linearised along the tangent ``change`` if given."""
+        return draw_path(self, keys, change)
+
     def _projection(self, x: jax.Array) -> jax.Array:
-        if x.shape[1:] != self.inputs.shape[1:]:
-            raise ValueError(
-                f"The GP was given inputs with rows of shape {x.shape[1:]}, but it is conditioned "
-                f"on rows of shape {self.inputs.shape[1:]}. Pass the same features."
-            )
+        check_features(x, self.inputs)
         across = covariance(self.kernel, self.inputs, x)
         across = across if self.kept is None else jnp.where(self.kept[:, None], across, 0.0)
         return whiten(self.root, across)
@@ -54,6 +64,9 @@ class Conditional(NamedTuple):
 
     def moments(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each row's mean, and its standard deviation in a shape that broadcasts against that."""
+        return row_by_row(self._in_parts, x)
+
+    def _in_parts(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         count = max(_NUMBERS_AT_ONCE // len(self.inputs), 1)
         if len(x) <= count:
             return self._moments(x)

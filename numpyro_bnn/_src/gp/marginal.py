@@ -43,7 +43,7 @@ class MarginalNormal(JointRows):
         self.loc, self.prior, self.noise, self.kept = loc, prior, noise, kept
         if kept is not None:
             prior, noise = jnp.where(kept[:, None] & kept, prior, 0.0), jnp.where(kept, noise, 1.0)
-        self.factor = cholesky.factorize(prior, noise)
+        self.factor = cholesky.factorize(prior, noise, count=None if kept is None else kept.sum())
         super().__init__(event_shape=loc.shape)
 
     @property
@@ -57,6 +57,10 @@ class MarginalNormal(JointRows):
     @property
     def variance(self) -> jax.Array:
         return self._by_row(jnp.diagonal(self.prior)) + self._noise
+
+    @property
+    def of_rows(self) -> tuple[jax.Array, ...]:
+        return self.loc, self.noise, *(() if self.kept is None else (self.kept,))
 
     @property
     def _noise(self) -> jax.Array:
@@ -159,9 +163,10 @@ def marginal(
         <https://www.gaussianprocess.org/gpml/>`__, 2006.
     """
     context, x = enter(name), sites.as_rows(name, "x", x)
-    known = obs if context.given is None else context.given.whitened
+    known = jnp.shape(obs) if context.given is None and obs is not None else ()
+    known = known if context.given is None else context.given.shape
     own = sites.output_shape(num_outputs)
-    shape = (len(x), *(own if known is None or own else jnp.shape(known)[1:2]))
+    shape = (len(x), *(own or known[1:2]))
     if obs is not None and jnp.shape(obs) != shape:
         raise ValueError(
             f"`obs` of the GP {name!r} has shape {jnp.shape(obs)}, but `x` has {len(x)} rows and "
@@ -184,7 +189,8 @@ def marginal(
     checks = *sites.factor_checks(name, factor, noise), sites.resolution_check(name, kernel, x)
     value = numpyro.sample(name, fn, obs=obs, infer=sites.hints("marginal"))
     whitened = cholesky.whiten(factor.root, fn.residuals(value))
-    context.record(Conditional(kernel, x, factor.root, whitened, kept), lambda: prior, *checks)
+    state = Conditional(kernel, x, factor.root, whitened, noise + factor.added, kept)
+    context.record(state, lambda: prior, *checks)
     return value
 
 

@@ -33,6 +33,15 @@ def as_rows(name: str, argument: str, x: ArrayLike) -> Any:
     return x[:, None] if x.ndim == 1 else x
 
 
+def check_features(x: jax.Array, inputs: jax.Array) -> None:
+    """Refuses new inputs whose rows are unlike those that a GP is conditioned on."""
+    if x.shape[1:] != inputs.shape[1:]:
+        raise ValueError(
+            f"The GP was given inputs with rows of shape {x.shape[1:]}, but it is conditioned "
+            f"on rows of shape {inputs.shape[1:]}. Pass the same features."
+        )
+
+
 def output_shape(num_outputs: int | None) -> tuple[int, ...]:
     """The shape of one row's value."""
     check_count("num_outputs", num_outputs, optional=True)

@@ -124,13 +124,13 @@ def _conditional(
     """Declares the latent site. To predict, the kernel and the inputs are those of the fit."""
     name, conditional = context.name, context.given
     if conditional is not None:
-        sites.sample_whitened(name, kind, conditional.whitened.shape)
+        sites.sample_whitened(name, kind, conditional.shape)
         context.record(conditional, lambda: conditional.kernel(x))
         return conditional
     kernel = as_kernel(kernel)
     factor = factorize(covariance(kernel, inputs))
     checks = *sites.factor_checks(name, factor), sites.resolution_check(name, kernel, inputs)
     whitened = sites.sample_whitened(name, kind, (len(inputs), *sites.output_shape(num_outputs)))
-    conditional = Conditional(kernel, inputs, factor.root, whitened)
+    conditional = Conditional(kernel, inputs, factor.root, whitened, factor.added)
     context.record(conditional, lambda: kernel(x), *checks)
     return conditional

@@ -2,13 +2,12 @@
 
 The program is traced on two numbers of rows, and the two are read side by side. An axis holds rows
 if its length differs between them, so a size that equals the number of rows by chance means
-nothing. An operation that is not named here is taken to treat rows alone, which is why a numerical
-check follows this one.
+nothing. What passes through an operation that is named neither here nor in `axes` is unknown.
 """
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from numpyro_bnn._src.jaxpr.axes import Cut, input_cuts
-from numpyro_bnn._src.jaxpr.interpret import CALLS, Scan, opened
+from numpyro_bnn._src.jaxpr.interpret import CALLS, Scan, live_equations, opened
 from numpyro_bnn._src.jaxpr.queries import reached
 
 
@@ -64,20 +63,32 @@ class _Unlike(Exception):
     """The two programs differ in more than their sizes."""
 
 
-def row_dependence(program: ClosedJaxpr, other: ClosedJaxpr, rows: int) -> list[Dependence]:
+def row_by_row(fn: Callable[[Any], Any], x: Any) -> Any:
+    """``fn(x)``, marked as treating each row of ``x`` alone, however it is written."""
+
+    def by_row(x: jax.Array) -> Any:
+        return fn(x)
+
+    return jax.jit(by_row)(x) if isinstance(x, jax.core.Tracer) else fn(x)
+
+
+def row_dependence(
+    program: ClosedJaxpr, other: ClosedJaxpr, rows: int, outputs: Sequence[int] | None = None
+) -> list[Dependence]:
     """What each output reads of the rows.
 
     Args:
         program: Traced on ``rows`` rows.
         other: The same, traced on another number of them.
         rows: The number of rows of ``program``.
+        outputs: The places of the outputs to follow, by default all.
     """
     pairs = zip(program.jaxpr.invars, other.jaxpr.invars, strict=True)
     inputs = [_OWN if _row_axes(*pair) else _NOTHING for pair in pairs]
     try:
-        found = _follow(program, other, inputs, rows)
+        found = _follow(program, other, inputs, rows, outputs)
     except _Unlike:
-        return [_UNKNOWN] * len(program.jaxpr.outvars)
+        return [_UNKNOWN] * len(program.jaxpr.outvars if outputs is None else outputs)
     return [_POSITION if x.reads == Reads.ROW_NUMBER else x for x in found]
 
 
@@ -109,31 +120,54 @@ def _constant(value: Any, twin: Any) -> Dependence:
     return _NUMBER if is_range else _POSITION
 
 
-def _follow(program: Any, other: Any, inputs: Sequence[Dependence], rows: int) -> list[Dependence]:
+def _follow(
+    program: Any,
+    other: Any,
+    inputs: Sequence[Dependence],
+    rows: int,
+    outputs: Sequence[int] | None = None,
+) -> list[Dependence]:
     (jaxpr, consts), (twin, twin_consts) = opened(program), opened(other)
-    if len(consts) != len(twin_consts) or _outline(jaxpr) != _outline(twin):
+    if len(jaxpr.invars) != len(twin.invars) or len(jaxpr.outvars) != len(twin.outvars):
         raise _Unlike
-    known = dict(zip(jaxpr.constvars, map(_constant, consts, twin_consts), strict=True))
-    known |= zip(jaxpr.invars, inputs, strict=True)
+    places = range(len(jaxpr.outvars)) if outputs is None else outputs
+    if jaxpr is twin and not consts and max(inputs, default=_NOTHING) == _NOTHING:
+        return [_NOTHING] * len(places)
+    results = [[x.outvars[i] for i in places] for x in (jaxpr, twin)]
+    steps = list(map(live_equations, (jaxpr, twin), results))
+    if _outline(steps[0]) != _outline(steps[1]):
+        raise _Unlike
+    values = dict(zip([*jaxpr.constvars, *twin.constvars], [*consts, *twin_consts], strict=True))
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+    partners = dict(zip(jaxpr.invars, twin.invars, strict=True))
 
     def read(var: Any, paired: Any) -> Dependence:
-        return _constant(var.val, paired.val) if isinstance(var, Literal) else known[var]
+        if all(isinstance(x, Literal) or x in values for x in (var, paired)):
+            return _constant(
+                *(x.val if isinstance(x, Literal) else values[x] for x in (var, paired))
+            )
+        if isinstance(var, Literal) or partners.get(var) is not paired:
+            raise _Unlike
+        return known[var]
 
-    for eqn, paired in zip(jaxpr.eqns, twin.eqns, strict=True):
+    for eqn, paired in zip(*steps, strict=True):
         given = list(map(read, eqn.invars, paired.invars))
         known |= zip(eqn.outvars, _outputs(eqn, paired, given, rows), strict=True)
-    return list(map(read, jaxpr.outvars, twin.outvars))
+        partners |= zip(eqn.outvars, paired.outvars, strict=True)
+    return list(map(read, *results))
 
 
-def _outline(jaxpr: Any) -> list[Any]:
-    steps = [(eqn.primitive, [isinstance(x, Literal) for x in eqn.invars]) for eqn in jaxpr.eqns]
-    return [*steps, len(jaxpr.invars), [isinstance(x, Literal) for x in jaxpr.outvars]]
+def _outline(eqns: list[JaxprEqn]) -> list[Any]:
+    return [(eqn.primitive, len(eqn.invars), len(eqn.outvars)) for eqn in eqns]
 
 
 def _outputs(eqn: JaxprEqn, twin: JaxprEqn, given: list[Dependence], rows: int) -> list[Dependence]:
     name = eqn.primitive.name
-    if name == "jit" and eqn.params["name"] == "diagonal":  # Of pairs of rows, it keeps the own.
+    has_rows = any(map(_row_axes, (*eqn.invars, *eqn.outvars), (*twin.invars, *twin.outvars)))
+    if name == "jit" and eqn.params["name"] == "diagonal" and has_rows:  # It keeps the own pair.
         return [_UNKNOWN]
+    if name == "jit" and eqn.params["name"] == "by_row":
+        return [_join(given, True)] * len(eqn.outvars)
     if key := CALLS.get(name):
         return _follow(eqn.params[key], twin.params[key], given, rows)
     if name == "cond":
@@ -144,7 +178,10 @@ def _outputs(eqn: JaxprEqn, twin: JaxprEqn, given: list[Dependence], rows: int) 
     if name == "scan":
         return _scan(eqn, twin, given, rows)
     if name == "while":
-        return [max(_UNKNOWN, *given)] * len(eqn.outvars)
+        read = [_UNKNOWN if has_rows else _NOTHING, *given]
+        for part, paired in ((eqn.params[x], twin.params[x]) for x in ("cond_jaxpr", "body_jaxpr")):
+            read += _follow(part, paired, [_NOTHING] * len(opened(part)[0].invars), rows)
+        return [_NOTHING if max(read) == _NOTHING else max(_UNKNOWN, *given)] * len(eqn.outvars)
     return [_step(eqn, twin, given, rows)] * len(eqn.outvars) if eqn.outvars else []
 
 
@@ -191,7 +228,8 @@ def _step(eqn: JaxprEqn, twin: JaxprEqn, given: list[Dependence], rows: int) -> 
     if len(axes) > 1:
         return _PAIRS if given.count(_OWN) > 1 else _UNKNOWN
     if not _works_along_rows(eqn, inner, axes[0], rows):
-        return joined
+        is_known = name == "reshape" or input_cuts(eqn, Cut(axes[0]), rows) is not None
+        return joined if is_known else max(_UNKNOWN, joined)
     if name == "reshape" and joined == _NOTHING:
         return joined
     # Two sets of rows may be stacked to pass through one network, and then be parted again.

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from numpyro_bnn._src.jaxpr.queries import reached
 from numpyro_bnn._src.types import PyTree
 
 #: The operations that only call a program, with the parameter that holds it.
@@ -78,9 +77,9 @@ def evaluate(
     return [values[var] for var in jaxpr.outvars]
 
 
-def live_equations(jaxpr: Jaxpr | ClosedJaxpr) -> list[Any]:
-    """The equations that the outputs need."""
-    needed, kept = set(map(id, jaxpr.outvars)), []
+def live_equations(jaxpr: Jaxpr | ClosedJaxpr, outputs: Sequence[Any] | None = None) -> list[Any]:
+    """The equations that some variables need, by default the outputs."""
+    needed, kept = set(map(id, jaxpr.outvars if outputs is None else outputs)), []
     for eqn in reversed(jaxpr.eqns):
         if any(id(var) in needed for var in eqn.outvars):
             needed.update(map(id, eqn.invars))
@@ -110,27 +109,3 @@ def inlined(
             if visit is not None:
                 visit(eqn, values)
     return [values[var] for var in jaxpr.outvars]
-
-
-def hoisted(fn: Callable[[Any], Any], example: PyTree) -> Callable[[Any], Any]:
-    """``fn``, with all that does not depend on its argument computed now.
-
-    XLA computes the whole body of a loop at each turn, even the Cholesky factor of a fixed matrix.
-    """
-    closed, tree = flat_program(fn, example)
-    jaxpr, shared, rest = closed.jaxpr, Values(closed.jaxpr.constvars, closed.consts), []
-    moving = reached(jaxpr, jaxpr.invars)
-    for eqn in live_equations(jaxpr):
-        if any(id(var) in moving for var in eqn.invars):
-            rest.append(eqn)
-        else:
-            shared.run(eqn)
-
-    def remainder(argument: Any) -> Any:
-        values = Values(jaxpr.invars, jax.tree.leaves(argument))
-        values.known |= shared.known
-        for eqn in rest:
-            values.run(eqn)
-        return jax.tree.unflatten(tree, [values[var] for var in jaxpr.outvars])
-
-    return remainder

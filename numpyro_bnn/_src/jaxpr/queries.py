@@ -19,6 +19,16 @@ def only_does_arithmetic(jaxpr: Jaxpr, var: Any) -> bool:
     return bool(uses) and set(uses) <= _ARITHMETIC
 
 
+def only_feeds_products(jaxpr: Jaxpr, var: Any) -> bool:
+    """Whether an input is only moved about before it enters matrix products or convolutions."""
+    uses = [eqn for eqn in jaxpr.eqns if any(v is var for v in eqn.invars)]
+    return var is not None and all(
+        eqn.primitive.name in PRODUCTS
+        or (eqn.primitive.name in _COPYING and only_feeds_products(jaxpr, eqn.outvars[0]))
+        for eqn in uses
+    )
+
+
 def reached(jaxpr: Jaxpr, sources: Iterable[Any]) -> set[int]:
     """The ids of the variables that are computed from any of ``sources``."""
     found = {id(var) for var in sources}

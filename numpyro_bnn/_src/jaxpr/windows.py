@@ -29,6 +29,7 @@ class Program:
     """``fn(*args)``, traced. An argument that is `Rows` stands in it as the array that it holds.
 
     Attributes:
+        nested: Its closed jaxpr, as it was traced.
         results: The shape and dtype of each of its outputs, in their pytree.
         largest: The most numbers that pass through one step.
     """
@@ -45,13 +46,13 @@ class Program:
         self.inputs = [leaves[i] for i in places]
         like = [jax.ShapeDtypeStruct(x.shape, x.dtype) if is_rows(x) else x for x in self.inputs]
         self._like = like
-        self._nested, self.results = jax.make_jaxpr(of_arrays, return_shape=True)(like)
-        self.largest = max(map(_traffic, self._nested.jaxpr.eqns), default=0)
+        self.nested, self.results = jax.make_jaxpr(of_arrays, return_shape=True)(like)
+        self.largest = max(map(_traffic, self.nested.jaxpr.eqns), default=0)
 
     @functools.cached_property
     def closed(self) -> Any:
         """Its jaxpr, with no nested calls and nothing that the outputs do not need."""
-        return jax.make_jaxpr(lambda arrays: inlined(self._nested, arrays))(self._like)
+        return jax.make_jaxpr(lambda arrays: inlined(self.nested, arrays))(self._like)
 
 
 def has_rows(output: Any, rows: int) -> bool:

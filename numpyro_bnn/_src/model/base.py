@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -22,6 +22,7 @@ from numpyro_bnn._src.model.sites import (
     Structure,
 )
 from numpyro_bnn._src.model.start import network_scale, noise_at_once, prior_scale, starting_value
+from numpyro_bnn._src.model.state.memo import Memo
 from numpyro_bnn._src.model.state.mode import Mode
 from numpyro_bnn._src.model.tracing import bijector, constraining, run
 from numpyro_bnn._src.options import fixed_key
@@ -119,6 +120,11 @@ class BaseTarget:
 
     def __repr__(self) -> str:
         return f"Target({self.layout.size:,} latent values, likelihood {list(self.likelihood)})"
+
+    @cached_property
+    def memo(self) -> Memo:
+        """What has been worked out for this very target, while its model has stayed the same."""
+        return Memo()
 
     @property
     def layout(self) -> Layout:

@@ -1,8 +1,10 @@
 """A model together with its arguments, as a pytree whose leaves are the data."""
 
 import datetime
+import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from numpyro_bnn._src.jaxpr.queries import multiplications
 from numpyro_bnn._src.model.arguments import arrays, frames
 from numpyro_bnn._src.model.encoding import EncodedModel
 from numpyro_bnn._src.model.state.settings import Settings
+from numpyro_bnn._src.model.weighting.rows import mask_rows
 from numpyro_bnn._src.runtime import backend, sources
 from numpyro_bnn._src.runtime.compiled import Static, is_numeric
 from numpyro_bnn._src.runtime.fingerprint import fingerprint
@@ -20,6 +23,8 @@ from numpyro_bnn._src.runtime.sources import Rows
 from numpyro_bnn._src.types import Model
 
 MODEL = "<model>"
+#: Among the arrays of a padded call, the mask of the rows that are not padding.
+REAL_ROWS = "<real rows>"
 
 
 class Fingerprint(NamedTuple):
@@ -46,6 +51,7 @@ class Call:
         given: The call on the training data, on which this one's GPs are conditioned.
         frozen: The frozen arrays that the model closes over, as in `Mode.frozen`.
         enumerates: Whether the sites that the model marks for enumeration are summed out.
+        padded: The sites whose rows count only where the array `REAL_ROWS` is true.
     """
 
     arrays: dict[str, Any]
@@ -57,10 +63,13 @@ class Call:
     given: "Call | None" = None
     frozen: dict[str, Any] = field(default_factory=dict)
     enumerates: bool = field(default=False, metadata={"static": True})
+    padded: tuple[str, ...] = field(default=(), metadata={"static": True})
 
     def __call__(self) -> Any:
         model, args, kwargs = self.with_sources(lambda rows: rows.whole()).unpack()
-        return (model.forward if isinstance(model, EncodedModel) else model)(*args, **kwargs)
+        model = model.forward if isinstance(model, EncodedModel) else model
+        with mask_rows(self.padded, self.arrays[REAL_ROWS]) if self.padded else nullcontext():
+            return model(*args, **kwargs)
 
     def _leaves(self) -> dict[str, Any]:
         return {name: static.value for name, static in self.fixed} | self.arrays
@@ -74,6 +83,11 @@ class Call:
         """The call with what an inspection has found of the same model on like arguments."""
         found = {name: getattr(other, name) for name in ("fingerprint", "frozen", "enumerates")}
         return replace(self, **found)
+
+    def with_padding_of(self, other: "Call") -> "Call":
+        """The call with the mask of another on the same rows, if that one is padded."""
+        mask = {REAL_ROWS: other.arrays[REAL_ROWS]} if other.padded else {}
+        return replace(self, arrays=self.arrays | mask, padded=other.padded)
 
     def unpack(self) -> tuple[Model, tuple[Any, ...], dict[str, Any]]:
         """The model, and its arguments after any encoding."""
@@ -91,7 +105,7 @@ class Call:
         leaves = self._leaves()
         return {
             name: leaves[name]
-            for name in self.names
+            for name in (*self.names, *(REAL_ROWS,) * bool(self.padded))
             if not name.startswith(MODEL)
             and (isinstance(x := leaves[name], Rows) or (is_numeric(x) and np.ndim(x)))
         }
@@ -165,9 +179,18 @@ class Arguments:
         self.columns = {n: found for n, x in own.items() if (found := frames.columns_of(x))}
         self._clean = {name: arrays.to_array(leaf) for name, leaf in self._given.items()}
         self._sources = tuple(name for name, x in self._clean.items() if isinstance(x, Rows))
+        self._padded: Call | None = None
         self.traceable = tuple(
             name for name, leaf in self._clean.items() if is_numeric(leaf) or name in self._sources
         )
+
+    @classmethod
+    def of_call(cls, call: Call, model: Model) -> "Arguments":
+        """Those of a call, with any padding, for another model that takes them."""
+        _, args, kwargs = call.unpack()
+        arguments = cls(model, args, kwargs, encoded=True, enumerates=call.enumerates)
+        arguments._padded = call
+        return arguments
 
     @property
     def data(self) -> dict[str, Any]:
@@ -191,7 +214,7 @@ class Arguments:
         The others are passed as arrays if they can be, or as they were given if ``raw``.
         """
         rest, traced = self._given if raw else self._clean, (*traced, *self._sources)
-        return Call(
+        call = Call(
             arrays={name: _to_device(self._clean[name]) for name in traced},
             names=tuple(self._given),
             fixed=tuple((name, Static(x)) for name, x in rest.items() if name not in traced),
@@ -200,14 +223,22 @@ class Arguments:
             given=self._training,
             enumerates=self.enumerates,
         )
+        return call.with_padding_of(self._padded or call)
 
 
 def signature_of(model: Model) -> inspect.Signature | None:
     """The signature of a model, under any effect handlers, if it has one."""
+    if isinstance(model, EncodedModel) and not hasattr(model, "__wrapped__"):
+        return _signature_of_instances(type(model))
     try:
         return inspect.signature(model)
     except (TypeError, ValueError):
         return None
+
+
+@functools.lru_cache(maxsize=64)
+def _signature_of_instances(kind: type) -> inspect.Signature:
+    return inspect.signature(functools.partial(kind.__call__, None))
 
 
 def positional_names(model: Model, count: int) -> list[str]:

@@ -43,6 +43,10 @@ class EncodedModel(ABC):
         """The arguments that a prediction reads, of those that a user has given."""
         return args[:1] or (kwargs.get("x"),)
 
+    def as_numbers(self, x: Any) -> np.ndarray:
+        """Returns ``x`` as the numbers that `encode_inputs` takes while they are traced."""
+        return np.asarray(x, float)
+
     @abstractmethod
     def encode_inputs(self, x: Any) -> Any:
         """Returns ``x`` as a numeric array or `Rows`, rows first."""

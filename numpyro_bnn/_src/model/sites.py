@@ -27,7 +27,7 @@ from numpyro_bnn._src.model.families import (
     mask_of,
     unwrap,
 )
-from numpyro_bnn._src.model.processes.joint import LatentNormal
+from numpyro_bnn._src.model.processes.joint import JointRows, LatentNormal
 from numpyro_bnn._src.model.processes.kinds import KINDS, Process, Trait
 from numpyro_bnn._src.model.processes.messages import Processes
 from numpyro_bnn._src.model.start import starting_value
@@ -37,6 +37,7 @@ from numpyro_bnn._src.model.tracing import bijector, is_factor, run
 from numpyro_bnn._src.model.weighting.jacobians import own_scale
 from numpyro_bnn._src.model.weighting.missing import is_masked, observed_half
 from numpyro_bnn._src.options import fixed_key
+from numpyro_bnn._src.runtime.compiled import is_numeric
 from numpyro_bnn._src.types import Message, Trace
 
 #: A "fixed" site is a sample site whose value the user has substituted without observing it. The
@@ -176,6 +177,8 @@ class Inspection:
         results: The places in its ``outvars`` of each sample site's log density, and of each
             deterministic site's value.
         mode: What the run has used.
+        by_row: For each observed site, the places of all that its density takes from a row.
+        shared: The places of all else that the density and the starting values are made of.
     """
 
     call: Call
@@ -185,6 +188,8 @@ class Inspection:
     consts: list[Any]
     results: dict[str, tuple[int, ...]]
     mode: Mode
+    by_row: dict[str, list[int]]
+    shared: list[int]
 
 
 @exclusively()
@@ -242,16 +247,22 @@ def inspect_call(
             )
         drawable.extend(name for name in chosen if name in trace and _can_integrate(trace, name))
         types.update({name: m["type"] for name, m in trace.items()})
-        return [
+        values = [
             (m["value"], m["fn"].log_prob(castable(m["fn"], m["value"])), m["scale"])
             if m["type"] == "sample"
             else m["value"]
             for m in trace.values()
         ]
+        exact = {
+            name: ((fn.of_rows, state.inputs), [*filter(is_numeric, jax.tree.leaves(state.kernel))])
+            for name, (_, state, *_) in zip(names, handler.records, strict=True)
+            if isinstance(fn := unwrap(trace[name]["fn"]), JointRows)
+        }
+        return values, exact
 
     traced = jax.make_jaxpr(program, return_shape=True)
     closed, shapes = traced(_shapes_only(call), jax.eval_shape(fixed_key))
-    numbered = jax.tree.unflatten(jax.tree.structure(shapes), range(len(closed.jaxpr.outvars)))
+    numbered, exact = jax.tree.structure(shapes).unflatten(range(len(closed.jaxpr.outvars)))
     places = dict(zip(types, numbered, strict=True))
     samples = {name: places[name] for name, kind in types.items() if kind == "sample"}
     variables = dict(zip(sorted(call.arrays), closed.jaxpr.invars, strict=False))
@@ -265,7 +276,14 @@ def inspect_call(
     for name, (value, log_prob, _) in samples.items():
         results[name] = (value if structure.by_name[name].is_integrated_out else log_prob,)
     call = replace(call.with_fingerprint(closed), frozen=jax.device_put(mode.frozen))
-    return Inspection(call, structure, closed.jaxpr, variables, closed.consts, results, mode)
+    by_row = {name: places[name] for name in structure.names("observed")}
+    shared = [places[name] for name in structure.names("latent", "param", "factor", "fixed")]
+    for name, (of_rows, kernel) in exact.items():  # Its density is a sum of none of these.
+        by_row[name], shared = (places[name][0], of_rows), [shared, kernel, places[name][2]]
+    reads = {name: jax.tree.leaves(x) for name, x in by_row.items()}, jax.tree.leaves(shared)
+    return Inspection(
+        call, structure, closed.jaxpr, variables, closed.consts, results, mode, *reads
+    )
 
 
 def _by_readers(

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,8 @@ from numpyro_bnn._src.model.checks.randomness import warn_of_fixed_draws
 from numpyro_bnn._src.model.checks.training import admitted, with_training
 from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.minibatches import minibatched, try_minibatched
-from numpyro_bnn._src.model.sites import discrete_error, inspect_arguments, inspect_call
+from numpyro_bnn._src.model.sites import Inspection, discrete_error, inspect_arguments, inspect_call
+from numpyro_bnn._src.model.state.memo import Snapshot
 from numpyro_bnn._src.model.tempering import (
     check_tempering,
     likelihood_sites,
@@ -88,65 +89,110 @@ class Target(BaseTarget):
         Returns:
             The target, whose data has been checked and whose density is finite at its start.
         """
-        model, temperature, temper, likelihood = handlers.unwrap_temper(
-            model, temperature, temper, likelihood
-        )
-        check_tempering(temperature, temper)
         check_count("batch_size", batch_size, optional=True)
-        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, model_kwargs))):
-            raise ValueError(
-                "The data is being traced by `jax.jit` or `jax.vmap`, so it cannot be checked. "
-                "Call this outside them: fits of data of one shape share their compiled code."
-            )
-        devices.refuse_context_mesh()
-        # NumPyro starts parallel chains inside `pmap`; the checks need real numbers even there.
+        reading = read_model(model, args, model_kwargs, temperature, temper, likelihood, admits)
+        return reading.settled(batch_size, full_batch)
+
+
+class Reading(NamedTuple):
+    """A model and its data after the checks that need no compile.
+
+    Attributes:
+        target: The target at T = 1, with no minibatches, ``param`` values or checked start.
+        temperature: The T that was asked for.
+        inspection: That of the call as it was given.
+        doubtful: The arguments that have non-finite entries.
+        admits: As in `Target.from_model`.
+    """
+
+    target: Target
+    temperature: Any
+    inspection: Inspection
+    doubtful: dict[str, Any]
+    admits: Collection[str]
+
+    def settled(self, batch_size: int | None, full_batch: bool) -> Target:
+        """The target with its minibatches, and a start at which its density is finite."""
+        target, temperature = self.target, self.temperature
         with eagerly():
-            arguments = Arguments(model, args, model_kwargs, enumerates="discrete" not in admits)
-            inspection = inspect_arguments(arguments)
-            structure, doubtful = inspection.structure, check_data(inspection)
-            discrete = [
-                s for s in structure.sites if s.kind == "latent" and s.support == "discrete"
-            ]
-            if discrete and "discrete" not in admits:
-                raise discrete_error(discrete[0].name, "use `methods.mean_field` or ")
-            warn_of_rounding(arguments.data, inspection)
-            check_indices(inspection)
-            if structure.processes():
-                refuse_tempered_processes(structure, temperature, temper)
-            elif not structure.names("latent", "param"):
-                raise ModelError(
-                    "The model shows no latent or `param` site to fit. NumPyro hides those "
-                    "of a `scan` that lies under `scope`."
-                )
-            target = cls(
-                call=replace(inspection.call, enumerates=not discrete),  # As `load` finds it.
-                temperature=np.ones((), jnp.result_type(float)),
-                params={},
-                start=Start(dict.fromkeys(structure.names("latent"), np.float32(0))),
-                structure=structure,
-                tempers_prior=np.asarray(temper == "posterior"),
-                likelihood=likelihood_sites(structure, likelihood, temperature, temper),
-                batching=None,
-                columns=tuple(arguments.columns.items()),
-            )
-            target = admitted(with_training(target, inspection.mode), admits)
-            target = target if full_batch else minibatched(target, batch_size, "local" in admits)
+            if not full_batch:
+                target = minibatched(target, batch_size, "local" in self.admits)
             target = target.with_initial_params(jax.random.key(0))
             is_streamed = target.batching is None and target.call.sources
             probed = try_minibatched(target, 1) if is_streamed else target
-            target = replace(settle_start(probed, doubtful), batching=target.batching)
-            warn_of_fixed_draws(target, inspection)
+            target = replace(settle_start(probed, self.doubtful), batching=target.batching)
+            warn_of_fixed_draws(target, self.inspection)
         library = jnp if isinstance(temperature, jax.core.Tracer) else np
         return replace(target, temperature=library.asarray(temperature, jnp.result_type(float)))
+
+
+def read_model(
+    model: Model,
+    args: tuple[Any, ...],
+    model_kwargs: Mapping[str, Any] | None,
+    temperature: ArrayLike = 1.0,
+    temper: Temper = "likelihood",
+    likelihood: str | Iterable[str] | None = None,
+    admits: Collection[str] = (),
+) -> Reading:
+    """The first half of `Target.from_model`, which describes the arguments."""
+    model, temperature, temper, likelihood = handlers.unwrap_temper(
+        model, temperature, temper, likelihood
+    )
+    check_tempering(temperature, temper)
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, model_kwargs))):
+        raise ValueError(
+            "The data is being traced by `jax.jit` or `jax.vmap`, so it cannot be checked. "
+            "Call this outside them: fits of data of one shape share their compiled code."
+        )
+    devices.refuse_context_mesh()
+    # NumPyro starts parallel chains inside `pmap`; the checks need real numbers even there.
+    with eagerly():
+        arguments = Arguments(model, args, model_kwargs, enumerates="discrete" not in admits)
+        inspection = inspect_arguments(arguments)
+        structure, doubtful = inspection.structure, check_data(inspection)
+        discrete = [s for s in structure.sites if s.kind == "latent" and s.support == "discrete"]
+        if discrete and "discrete" not in admits:
+            raise discrete_error(discrete[0].name, "use `methods.mean_field` or ")
+        warn_of_rounding(arguments.data, inspection)
+        check_indices(inspection)
+        if structure.processes():
+            refuse_tempered_processes(structure, temperature, temper)
+        elif not structure.names("latent", "param"):
+            raise ModelError(
+                "The model shows no latent or `param` site to fit. NumPyro hides those "
+                "of a `scan` that lies under `scope`."
+            )
+        target = Target(
+            call=replace(inspection.call, enumerates=not discrete),  # As `load` finds it.
+            temperature=np.ones((), jnp.result_type(float)),
+            params={},
+            start=Start(dict.fromkeys(structure.names("latent"), np.float32(0))),
+            structure=structure,
+            tempers_prior=np.asarray(temper == "posterior"),
+            likelihood=likelihood_sites(structure, likelihood, temperature, temper),
+            batching=None,
+            columns=tuple(arguments.columns.items()),
+        )
+        target = admitted(with_training(target, inspection.mode), admits)
+    return Reading(target, temperature, inspection, doubtful, admits)
 
 
 def retraced(target: Target) -> Target:
     """The target as its model now is. Warns if a global or a closure has changed it."""
     devices.refuse_context_mesh()
+    if (snapshot := target.memo.get("snapshot")) is not None and snapshot.is_current():
+        return target
+    padding = target.memo.get("padding", target.memo)
+    target.memo.clear()
     with eagerly():
         current = after_x64_switch(target)
         inspection = inspect_call(current.call)
     if inspection.call.fingerprint == target.call.fingerprint:
+        call = target.call
+        target.memo["snapshot"] = Snapshot((call.treedef, [x.value for _, x in call.fixed]))
+        if padding is not target.memo:  # The program that it was found from is still the model's.
+            target.memo["padding"] = padding
         return target
     if only_settings_changed(target.call):
         return replace(current, call=inspection.call)

@@ -106,7 +106,7 @@ def run(
     if (given := getattr(call, "given", None)) is not None:
         training, own = Processes(), choose_given or choose
         run(given, lambda s: own(s) if s["value"] is None else None, rng_key, processes=training)
-        processes.given = training.records
+        processes.given, processes.earlier = training.states, training.records
     unused, chosen = copy.copy(processes), set[str]()
     unused.records = []
 

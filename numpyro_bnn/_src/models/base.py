@@ -40,6 +40,9 @@ class TableModel(EncodedModel):
     def encode_inputs(self, x: Any) -> Any:
         return self.x_scaler.shift(self.inputs.read(x))
 
+    def as_numbers(self, x: Any) -> np.ndarray:
+        return self.inputs.as_numbers(x)
+
     @property
     def coords(self) -> dict[str, list[Any]]:
         return {"feature": self.inputs.features}

@@ -43,19 +43,6 @@ _NOISE_INDUCING = 32
 _NOISE_AMPLITUDE_SPREAD = 0.5
 
 
-class Modulated(kernels.Kernel):
-    """The kernel of a GP times a known gain, which is the last column of the inputs."""
-
-    def __init__(self, kernel: kernels.Kernel) -> None:
-        self.kernel = kernel
-
-    def _matrix(self, x1: jax.Array, x2: jax.Array) -> jax.Array:
-        return x1[:, -1:] * self.kernel(x1[:, :-1], x2[:, :-1]) * x2[:, -1]
-
-    def _diag(self, x: jax.Array) -> jax.Array:
-        return x[:, -1] ** 2 * self.kernel.diag(x[:, :-1])
-
-
 @pytree("x_scaler", "y_scaler", "f", "h", "noise_start")
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class GPRegression(NumberModel):
@@ -87,7 +74,8 @@ class GPRegression(NumberModel):
                 return numpyro.sample("y", dist.Normal(loc, scale), obs=y)
         kernel, x = std**2 * f.covariance(x.shape[1], 1.0), f.features(x)[0]
         if is_product:
-            kernel, x = Modulated(kernel), jnp.column_stack([x, gain])
+            kernel = kernel.on_columns(slice(-1)) * kernels.Linear().on_columns(-1)
+            x = jnp.column_stack([x, gain])
         with numpyro.handlers.infer_config(config_fn=lambda _: {"dims": ("data",)}):
             return marginal("y", kernel, x, scale, obs=y, mean=mean)
 

@@ -22,6 +22,7 @@ from numpyro_bnn._src.posterior.inputs.binding import Inputs, row_arguments
 from numpyro_bnn._src.posterior.members import MemberDraws, as_member
 from numpyro_bnn._src.posterior.prediction import ProbitPrediction
 from numpyro_bnn._src.runtime.compiled import compiled
+from numpyro_bnn._src.runtime.noise import split
 from numpyro_bnn._src.runtime.sources import is_rows
 
 _EXACT_UP_TO = 1000  # Values, each of which then gets a pass through the model.
@@ -130,7 +131,7 @@ def _moments(
 
     ``arrays`` are the arguments that hold the rows, if each row stands alone.
     """
-    draw_key, forward_key = jax.random.split(rng_key)
+    draw_key, forward_key = split(rng_key, 2)
     each = Mapped(_linear_logits, forward, (site.name,))
 
     def at(vectors: Any) -> Iterator[np.ndarray]:

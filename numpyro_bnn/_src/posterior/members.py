@@ -17,6 +17,8 @@ from numpyro_bnn._src.posterior.evaluation import streaming
 from numpyro_bnn._src.posterior.evaluation.chunks import Positions, is_small, keys_of, part_of
 from numpyro_bnn._src.posterior.evaluation.forward import Forward, on_training_data
 from numpyro_bnn._src.posterior.evaluation.mapping import stack
+from numpyro_bnn._src.runtime.devices import to_host
+from numpyro_bnn._src.runtime.noise import fold_in, split
 
 
 def linearization_center(posterior: BasePosterior, linearize: bool | None = None) -> Any:
@@ -46,15 +48,22 @@ class MemberDraws(NamedTuple, Generic[P]):
 
     def draw(self, forward: Forward, linearize: bool | None = None) -> tuple[Forward, Any, Any]:
         """``forward`` as the member's, all of its positions in one array, and a key."""
-        posterior, (draw_key, forward_key) = self.posterior, jax.random.split(self.rng_key)
+        posterior, (draw_key, forward_key) = self.posterior, split(self.rng_key, 2)
         own = as_member(forward, posterior, linearize)
         return own, posterior.sample_unconstrained(draw_key, self.num_samples), forward_key
 
     def lazily(self, forward: Forward, linearize: bool | None = None) -> tuple[Forward, Any, Any]:
         """As `draw`, with the same positions as `Positions`."""
-        posterior, (draw_key, forward_key) = self.posterior, jax.random.split(self.rng_key)
-        vectors = Positions.drawn(posterior.distribution, draw_key, self.num_samples)
-        return as_member(forward, posterior, linearize), vectors, forward_key
+        (posterior, rng_key, count), memo = self, self.posterior.target.memo
+        held, words = posterior.distribution, to_host(rng_key).tobytes()
+        old, asked, drawn = memo.get("positions", (None, None, None))
+        if old is not held or asked != (words, count):
+            draw_key, forward_key = split(rng_key, 2)
+            drawn = Positions.drawn(held, draw_key, count), forward_key
+            if is_small(count * held.size):  # A server predicts under one key again and again.
+                drawn = Positions.of(jax.device_put(drawn[0][:])), forward_key
+                memo["positions"] = held, (words, count), drawn
+        return as_member(forward, posterior, linearize), *drawn
 
     def for_sites(
         self, forward: Forward, sites: Iterable[Site], linearize: bool | None = None
@@ -93,7 +102,7 @@ def shares(posterior: P, rng_key: jax.Array, num_samples: int | None) -> list[Me
     (members, each), rng_key = split_count(posterior, num_samples), as_key(rng_key)
     if not _mixes(posterior):
         return [MemberDraws(posterior, rng_key, each)]
-    return [MemberDraws(x, jax.random.fold_in(rng_key, i), each) for i, x in enumerate(members)]
+    return [MemberDraws(x, fold_in(rng_key, i), each) for i, x in enumerate(members)]
 
 
 def distributions(

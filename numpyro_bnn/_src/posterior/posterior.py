@@ -29,6 +29,7 @@ from numpyro_bnn._src.posterior.evaluation.mapping import FEWER_ROWS
 from numpyro_bnn._src.posterior.forecasts import forecast
 from numpyro_bnn._src.posterior.inputs.binding import bind_inputs, draws_sites, local_latents
 from numpyro_bnn._src.posterior.inputs.cautions import warn_of_inputs, without_noise
+from numpyro_bnn._src.posterior.inputs.padding import padded_distributions
 from numpyro_bnn._src.posterior.logits import probit_prediction
 from numpyro_bnn._src.posterior.masks import SiteMask
 from numpyro_bnn._src.posterior.members import (
@@ -39,7 +40,9 @@ from numpyro_bnn._src.posterior.members import (
     split_count,
 )
 from numpyro_bnn._src.posterior.prediction import Prediction
+from numpyro_bnn._src.posterior.predictor.predictor import Predictor, predictor_of
 from numpyro_bnn._src.posterior.processes import explain_gaps, needs_joint_draws
+from numpyro_bnn._src.posterior.thinning import thinned_fields
 from numpyro_bnn._src.runtime.compiled import compiled
 from numpyro_bnn._src.types import Position, PyTree, Temper
 
@@ -219,14 +222,18 @@ class Posterior(BasePosterior):
             return forward
 
         forward, parts = checked(joint), shares(self, rng_key, num_samples)
-        if joint is None and needs_joint_draws(inputs, parts[0]):
+        stacked = (
+            None if joint or probit else padded_distributions(parts, forward, chosen, linearize)
+        )
+        if stacked is None and joint is None and needs_joint_draws(inputs, parts[0]):
             forward = checked(True)
         if probit and self.target.structure.processes("is_conditional"):
             raise ValueError("`probit` misses the variance of a GP at new inputs. Leave it unset.")
         if probit:
             prediction: Prediction = probit_prediction(self, inputs, parts, num_samples)
         else:
-            stacked = distributions(parts, forward, chosen, linearize)
+            if stacked is None:
+                stacked = distributions(parts, forward, chosen, linearize)
             prediction = Prediction(stacked, chosen, self.model)
         if inputs.doubtful and not prediction._is_finite:
             raise non_finite_error(*next(iter(inputs.doubtful.items())))
@@ -237,6 +244,75 @@ class Posterior(BasePosterior):
             prediction._lacks_events = "event" not in inputs.forward.call.data
         prediction._expected = self._expected_labels(chosen.name, args, model_kwargs)
         return prediction
+
+    def predictor(
+        self, rng_key: jax.Array, num_samples: int | None = None, site: str | None = None
+    ) -> Predictor:
+        """The Bayesian model average as a pure function, for ``jit``, ``grad`` and ``jax.export``.
+
+        The draws are made now, and each is a fixed function of the inputs. That holds for a
+        Gaussian process too, whose draws are whole functions.
+
+        Args:
+            rng_key: Chooses the posterior draws. They are those of `predict` under the same key.
+            num_samples: The number of draws, by default `default_num_samples`. With a GP it is by
+                default 1,000, or 100 for a large one.
+            site: The observed or deterministic site to predict, if there is not just one.
+
+        Returns:
+            A pytree that takes the model's arguments, and gives JAX arrays.
+
+        Examples:
+            >>> import jax, numpy as np, numpyro, numpyro.distributions as dist
+            >>> import numpyro_bnn as bnn
+            >>> def model(x, y=None):
+            ...     slope = numpyro.sample("slope", dist.Normal(0, 10))
+            ...     with numpyro.plate("data", len(x)):
+            ...         numpyro.sample("y", dist.Normal(slope * x, 0.1), obs=y)
+            >>> key, x = jax.random.key(0), np.linspace(-1, 1, 20)
+            >>> options = {"method": bnn.methods.laplace(), "progress_bar": False}
+            >>> predictor = bnn.fit(model, key, x, 2 * x, **options).predictor(key)
+            >>> round(float(jax.grad(lambda x: predictor(x[None]).mean[0])(0.5)), 1)
+            2.0
+
+        References:
+            Wilson, Borovitskiy, Terenin, Mostowsky and Deisenroth, `Pathwise Conditioning of
+            Gaussian Processes <https://arxiv.org/abs/2011.04026>`__, 2021.
+        """
+        return predictor_of(refreshed(self), rng_key, num_samples, site)
+
+    def thin(
+        self,
+        rng_key: jax.Array,
+        *args: Any,
+        num_samples: int | None = None,
+        site: str | None = None,
+        model_kwargs: Mapping[str, Any] | None = None,
+    ) -> "Posterior":
+        """Keeps the few draws that together predict most nearly as all of them do.
+
+        The result predicts faster and makes a smaller file. Its draws are chosen and not random, so
+        run `diagnose` and `to_arviz` on the posterior that they came from.
+
+        Args:
+            rng_key: Chooses the draws and the rows that are compared.
+            *args: The model's arguments for rows like those to be predicted, without labels. By
+                default the training rows are used.
+            num_samples: The number of draws to keep. By default it is the first of 16, 32, 64 and
+                so on whose predictions are within 0.002 nats of those of all the draws, on rows
+                that had no part in the choice.
+            site: The observed or deterministic site that matters, if there is not just one.
+            model_kwargs: The model's keyword arguments.
+
+        Returns:
+            A posterior that holds `Draws`.
+
+        References:
+            Chen, Welling and Smola, "Super-Samples from Kernel Herding", 2010.
+        """
+        check_count("num_samples", num_samples, optional=True)
+        self = refreshed(self)
+        return Posterior(**thinned_fields(self, rng_key, args, model_kwargs, site, num_samples))
 
     def forecast(
         self,
@@ -382,7 +458,9 @@ def center_of(posterior: Any, name: str) -> Position:
 
 def refreshed(posterior: Posterior) -> Posterior:
     """The posterior with a `retraced` target: call this before the model is traced again."""
-    return replace(posterior._after_x64_switch(), target=retraced(posterior.target))
+    if (target := retraced(posterior.target)) is posterior.target:
+        return posterior
+    return replace(posterior._after_x64_switch(), target=target)
 
 
 @compiled

@@ -110,6 +110,8 @@ class Prediction:
 
     @cached_property
     def _is_circular(self) -> bool:
+        if isinstance(self._stacked, parts.PLAIN):
+            return False
         return is_circular(jax.tree.map(lambda x: chunks.part_of(x, slice(0, 1))[0], self._stacked))
 
     @cached_property
@@ -371,7 +373,7 @@ class Prediction:
         (value, kept), total = self._observed(y), np.float64(-np.inf)
 
         def of_part(part: dist.Distribution) -> np.ndarray:
-            return parts.precisely(mixture.log_probs, part, value[None])
+            return parts.precisely(mixture.log_probs_of, part, self.shape, value[None])
 
         for _, each in parts.by_draws(of_part, self._stacked, self.shape):
             each = np.where(kept, each, 0)
@@ -414,7 +416,7 @@ class Prediction:
         return count
 
     def _probs_of(self, part: dist.Distribution) -> np.ndarray:
-        return np.exp(np.asarray(mixture.class_log_probs(part, self.shape)))
+        return np.exp(parts.with_padding(mixture.class_log_probs, part, self.shape))
 
     @cached_property
     def _probs(self) -> np.ndarray:

@@ -21,7 +21,7 @@ def needs_joint_draws(inputs: Inputs, share: MemberDraws) -> bool:
         return False
     forward, vectors, _ = share._replace(num_samples=1).draw(inputs.forward, False)
     rows = 4 * max([*inputs.site.shape, *map(len, call.data.values()), 1])
-    return bool(mixes_rows(forward, vectors[0], inputs.site.name, processes, rows))
+    return bool(mixes_rows(forward, np.asarray(vectors)[0], inputs.site.name, processes, rows))
 
 
 def explain_gaps(parts: list[MemberDraws], forward: Forward) -> ModelError:

@@ -10,6 +10,7 @@ import jaxlib
 import numpy as np
 
 _ALIGNMENT = 64
+_UNOPTIMIZED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 _RELEASE = tuple(int(part) for part in jaxlib.__version__.split(".")[:3] if part.isdigit())
 
 
@@ -29,7 +30,7 @@ def options_for(arguments: Iterable[Any], optimize: bool = True) -> tuple[tuple[
     """
     if not _on_cpu(arguments):
         return ()
-    return tuple((_cpu_options() | ({} if optimize else _unoptimized())).items())
+    return tuple((_cpu_options() | ({} if optimize else _UNOPTIMIZED)).items())
 
 
 def _cpu_options() -> dict[str, Any]:
@@ -37,12 +38,9 @@ def _cpu_options() -> dict[str, Any]:
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if _RELEASE < (0, 12):  # The library's sums are silently wrong there.
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    if _RELEASE < (0, 11):  # The older code generator compiles much sooner, to code as fast.
+        options["xla_cpu_use_fusion_emitters"] = False
     return options
-
-
-def _unoptimized() -> dict[str, Any]:
-    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-    return options | ({"xla_cpu_use_fusion_emitters": False} if _RELEASE < (0, 11) else {})
 
 
 def partitioning(submesh: jax.sharding.Mesh | None) -> contextlib.AbstractContextManager[Any]:

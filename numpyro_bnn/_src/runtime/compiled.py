@@ -1,15 +1,16 @@
 """``jax.jit`` for functions whose arguments mix arrays with anything else."""
 
 import contextlib
+import contextvars
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import Jaxpr, get_opaque_trace_state, jaxprs_in_params
 
 from numpyro_bnn._src.runtime import backend, devices
 from numpyro_bnn._src.runtime.convolutions import with_channels_last
@@ -19,7 +20,10 @@ R = TypeVar("R")
 
 # A compiled function keeps its model alive, and with it any data that the model closes over.
 _PROGRAMS_KEPT = 24
-_FEW_NUMBERS = 200_000
+_BRIEF = 2e7  # Operations on single numbers. Unoptimised, they take about a tenth of a second.
+_TURNS = 100  # A guess at those of a `while` loop.
+_COSTS = {"random_bits": 50, "random_split": 50, "random_gamma": 1000, "erf_inv": 30, "lgamma": 30}
+_is_brief = contextvars.ContextVar("is_brief", default=False)
 
 
 class Static:
@@ -51,6 +55,11 @@ class Static:
         return isinstance(other, Static) and self._key == other._key
 
 
+@jax.tree_util.register_static
+class _Result(Static):
+    """What a traced function gives back as it is."""
+
+
 def is_numeric(leaf: Any) -> bool:
     """Whether a pytree leaf can be traced. Python integers are taken for sizes, and are not."""
     if isinstance(leaf, np.ndarray | np.generic):
@@ -75,14 +84,23 @@ def _is_traced() -> bool:
         return state != get_opaque_trace_state()
 
 
+def _operations(jaxpr: Jaxpr) -> float:
+    """Roughly how many a run takes in code that XLA generates, which matrix products are not."""
+    total = 0.0
+    for eqn in jaxpr.eqns:
+        name, sizes = eqn.primitive.name, (getattr(x.aval, "size", 0) for x in eqn.outvars)
+        turns = eqn.params["length"] if name == "scan" else _TURNS if name == "while" else 1
+        inner = sum(map(_operations, jaxprs_in_params(eqn.params)))
+        total += turns * inner or max(sizes, default=0) * _COSTS.get(name, 1)
+    return total
+
+
 class _Programs:
     """The compiled versions of one function."""
 
-    def __init__(self, fn: Callable[..., Any], optimize: bool = True) -> None:
+    def __init__(self, fn: Callable[..., Any]) -> None:
         @functools.lru_cache(maxsize=_PROGRAMS_KEPT)
-        def program(
-            treedef: Any, statics: tuple[Static | None, ...], submesh: Any, options: Any
-        ) -> Any:
+        def program(treedef: Any, statics: tuple[Static | None, ...]) -> _Program:
             def call(arrays: list[Any]) -> Any:
                 rest = iter(arrays)
                 leaves = [next(rest) if static is None else static.value for static in statics]
@@ -90,60 +108,104 @@ class _Programs:
                 return fn(*args, **kwargs)
 
             call.__name__ = fn.__name__
-            settings: dict[str, Any] = {}
-            if options:  # Only a CPU has any.
-                settings["compiler_options"] = dict(options)
-            if submesh is not None:
-                settings["out_shardings"] = devices.along(submesh)
-            outermost = with_channels_last(call) if options else call
-            return jax.jit(call), jax.jit(outermost, **settings) if settings else None
+            return _Program(call)
 
-        self._program, self._optimize = program, optimize
+        self._program = program
 
-    def find(self, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
-        """The jitted function for these arguments, and the one list that it takes."""
+    def find(self, args: Any, kwargs: Any) -> tuple["_Program", list[Any]]:
+        """The program for these arguments, and the one list that it takes."""
         leaves, treedef = jax.tree.flatten((args, kwargs))
         statics = tuple(None if is_numeric(leaf) else Static(leaf) for leaf in leaves)
-        options = backend.options_for(leaves, self._optimize)
-        plain, outermost = self._program(treedef, statics, devices.submesh_of(leaves), options)
-        program = plain if outermost is None or _is_traced() else outermost
-        return program, [leaf for leaf in leaves if is_numeric(leaf)]
+        arrays = [leaf for leaf, static in zip(leaves, statics, strict=True) if static is None]
+        return self._program(treedef, statics), arrays
 
 
-def compiled(fn: Callable[P, R], *, optimize: bool = True) -> Callable[P, R]:
+class _Program:
+    """A function of a list of arrays, which is traced once however it is then compiled."""
+
+    def __init__(self, call: Callable[[list[Any]], Any]) -> None:
+        self.nested, self._outermost = jax.jit(call), dict[Any, Any]()
+        self._call, self._is_brief = call, dict[Hashable, bool]()
+
+    def is_brief(self, arrays: list[Any]) -> bool:
+        """Whether a run without optimisation ends sooner than the optimisation would."""
+        if (key := signature(arrays)) not in self._is_brief:
+            self._is_brief[key] = _operations(self.nested.trace(arrays).jaxpr.jaxpr) <= _BRIEF
+        return self._is_brief[key]
+
+    def outermost(self, arrays: list[Any], optimize: bool = True) -> Any:
+        """The jitted function with its compiler's options."""
+        key = submesh, options = devices.submesh_of(arrays), backend.options_for(arrays, optimize)
+        if key not in self._outermost:
+            settings: dict[str, Any] = {"compiler_options": dict(options)} if options else {}
+            if submesh is not None:
+                settings["out_shardings"] = devices.along(submesh)
+            call = with_channels_last(self._call) if options else self._call  # Only a CPU has any.
+            self._outermost[key] = jax.jit(call, **settings)
+        return self._outermost[key]
+
+
+@contextlib.contextmanager
+def briefly() -> Iterator[None]:
+    """Compiles each short program without optimisation, for work that runs it only a few times."""
+    token = _is_brief.set(True)
+    try:
+        yield
+    finally:
+        _is_brief.reset(token)
+
+
+def compiled(fn: Callable[P, R]) -> Callable[P, R]:
     """Compiles ``fn``, tracing arrays and floats and holding every other leaf static.
 
     If its data is divided among devices, each process gets the whole result as ordinary arrays.
-    Turn ``optimize`` off for a long program that runs once, and briefly.
     """
-    programs = _Programs(fn, optimize)
+    programs = _Programs(fn)
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         program, arrays = programs.find(args, kwargs)
-        if (submesh := devices.submesh_of(arrays)) is None or _is_traced():
-            return program(arrays)
+        if _is_traced():
+            return program.nested(arrays)
+        run = program.outermost(arrays, not (_is_brief.get() and program.is_brief(arrays)))
+        if (submesh := devices.submesh_of(arrays)) is None:
+            return run(arrays)
         with backend.partitioning(submesh):
-            return devices.local(program(arrays))
+            return devices.local(run(arrays))
 
     return wrapper
 
 
 def compiled_for_one_run(fn: Callable[P, R]) -> Callable[P, R]:
-    """As `compiled`, for a program that seldom runs, and so is not worth optimising if it is small.
+    """As `compiled`, and always called `briefly`."""
+    return briefly()(compiled(fn))
 
-    Its size is that of the arrays that it takes, and of the ``layout`` of any argument.
-    """
-    brief, long = compiled(fn, optimize=False), compiled(fn)
+
+def signature(tree: Any) -> Hashable:
+    """All of a pytree that a compiled function of it depends on."""
+    leaves, treedef = jax.tree.flatten(tree)
+    kinds = (
+        (np.shape(x), getattr(x, "dtype", None), getattr(x, "weak_type", False))
+        if is_numeric(x)
+        else Static(x)
+        for x in leaves
+    )
+    return treedef, *kinds
+
+
+def of_shapes(fn: Callable[P, R]) -> Callable[P, R]:
+    """Runs ``fn`` on abstract arrays, once for each shape. Its result must hold no arrays."""
+
+    @functools.wraps(fn)
+    def held(*args: P.args, **kwargs: P.kwargs) -> _Result:
+        return _Result(fn(*args, **kwargs))
+
+    programs = _Programs(held)
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        sized = [
-            *jax.tree.leaves((args, kwargs)),
-            *(getattr(x, "layout", 0) for x in args if not is_numeric(x)),
-        ]
-        is_small = sum(getattr(x, "size", 0) for x in sized) <= _FEW_NUMBERS
-        return (brief if is_small else long)(*args, **kwargs)
+        program, arrays = programs.find(args, kwargs)
+        return program.nested.trace(arrays).out_tree.unflatten([]).value
 
     return wrapper
 
@@ -159,7 +221,7 @@ def prepared(fn: Callable[P, R]) -> Callable[P, Callable[[], R]]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Callable[[], R]:
         program, arrays = programs.find(args, kwargs)
         with backend.partitioning(devices.submesh_of(arrays)):
-            executable = program.lower(arrays).compile()
+            executable = program.outermost(arrays).lower(arrays).compile()
         is_x64 = jnp.result_type(float).itemsize == 8
 
         def job() -> R:

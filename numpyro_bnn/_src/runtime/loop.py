@@ -22,7 +22,7 @@ from numpyro_bnn._src.types import PyTree
 State = TypeVar("State")
 
 _SECONDS_PER_CHUNK = 0.25
-_BUFFER_BYTES = 2**24
+_BUFFER_BYTES = 2**22  # Each chunk starts from a new one, which must be filled with zeros.
 _BUFFER_ROWS = 4096
 _CHECKS = 20  # How often a monitor sees a loop.
 
@@ -146,7 +146,8 @@ def iterate_each(
             if done >= skip:
                 records = _empty(buffers, count - skip) if records is None else records
                 for rows, *new in zip(*map(jax.tree.leaves, (records, *buffers)), strict=True):
-                    rows[:, done - skip : done - skip + length] = [x[:length] for x in new]
+                    for own, x in zip(rows, new, strict=True):
+                        own[done - skip : done - skip + length] = x[:length]
             states, done = moved, done + length
             runner.advance(length * steps_each * len(states))
             seconds = min(_SECONDS_PER_CHUNK * len(states), 1.0)

@@ -9,6 +9,7 @@ import numpy as np
 
 from numpyro_bnn._src.layout import layout_of
 from numpyro_bnn._src.runtime import backend, hashing
+from numpyro_bnn._src.runtime.compiled import compiled_for_one_run
 from numpyro_bnn._src.runtime.hashing import scramble
 from numpyro_bnn._src.types import Position
 
@@ -37,6 +38,21 @@ def _derive(words: jax.Array, index: jax.Array) -> jax.Array:
 def subkeys(rng_key: jax.Array, count: int) -> jax.Array:
     """The first ``count`` keys of `subkey`."""
     return jax.vmap(subkey, (None, 0))(rng_key, jnp.arange(count))
+
+
+def split(rng_key: jax.Array, count: int) -> list[jax.Array]:
+    """The keys of ``jax.random.split``, for the host, where each count would compile twice."""
+    return [fold_in(rng_key, i) for i in range(count)]
+
+
+def fold_in(rng_key: jax.Array, number: int) -> jax.Array:
+    """``jax.random.fold_in`` for the host, with a shorter compile."""
+    return _fold_in(rng_key, np.uint32(number))
+
+
+@compiled_for_one_run
+def _fold_in(rng_key: jax.Array, number: Any) -> jax.Array:
+    return jax.random.fold_in(rng_key, number)
 
 
 def _size(position: Position) -> int:

@@ -8,7 +8,14 @@ import jax
 import numpy as np
 
 from numpyro_bnn._src.algorithms.laplace.map import map_estimate
-from numpyro_bnn._src.algorithms.method import Algorithm, Method, brief, check_method, run
+from numpyro_bnn._src.algorithms.method import (
+    Algorithm,
+    Method,
+    brief,
+    check_method,
+    run,
+    takes_padding,
+)
 from numpyro_bnn._src.algorithms.spread import spread
 from numpyro_bnn._src.curvature.mode import flatten
 from numpyro_bnn._src.distributions import Draws, Mixture
@@ -21,6 +28,7 @@ from numpyro_bnn._src.posterior.posterior import center_of
 from numpyro_bnn._src.posterior.record import Record
 from numpyro_bnn._src.runtime.checkpoint import concatenate
 from numpyro_bnn._src.runtime.interrupts import Interrupted, concluding
+from numpyro_bnn._src.runtime.noise import fold_in
 from numpyro_bnn._src.runtime.runner import Runner
 
 _TRIAL_MEMBERS = 2  # For scoring temperatures. One alone would favour a warmer T than several do.
@@ -81,7 +89,7 @@ def ensemble(
 
         def member(i: int, own: Runner) -> Posterior:
             try:
-                return run(inner, target, jax.random.fold_in(rng_key, i), own)
+                return run(inner, target, fold_in(rng_key, i), own)
             except Interrupted:  # Only whole members weigh the same.
                 raise Interrupted() from None
 
@@ -94,7 +102,8 @@ def ensemble(
 
     trial = partial(run_members, brief(inner), min(num_members, _TRIAL_MEMBERS))
     whole = partial(run_members, inner, num_members)
-    return replace(inner, name="ensemble", run=Algorithm(whole, trial))
+    algorithm = Algorithm(whole, trial, takes_padding=takes_padding(inner))
+    return replace(inner, name="ensemble", run=algorithm)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -35,7 +35,7 @@ from numpyro_bnn._src.posterior.findings import Findings
 from numpyro_bnn._src.posterior.posterior import gaussian_of
 from numpyro_bnn._src.runtime.compiled import compiled
 from numpyro_bnn._src.runtime.loop import iterate
-from numpyro_bnn._src.runtime.noise import subkey
+from numpyro_bnn._src.runtime.noise import split, subkey
 from numpyro_bnn._src.runtime.runner import Runner
 from numpyro_bnn._src.types import Array, Position
 
@@ -354,7 +354,7 @@ def run_sgd(
     total = num_steps or int(max(2 * usual, min(cheap, ample), 2 * _least_steps(rank)))
     descent = total // 2 if num_steps else min(total // 2, max(usual, _AMPLE_ADAM_STEPS))
     search = Search(target, True, descent if start is None else 0, runner=runner)
-    descent_key, evidence_key, sgd_key = jax.random.split(rng_key, 3)
+    descent_key, evidence_key, sgd_key = split(rng_key, 3)
     held = prior_scale_sites(target)
     rate = learning_rate or (_NETWORK_RATE if is_network(target) else _OTHER_RATE)
     with runner.stage("swag", total) as stage:

@@ -55,6 +55,7 @@ from numpyro_bnn._src.posterior import Posterior
 from numpyro_bnn._src.posterior.findings import Findings
 from numpyro_bnn._src.posterior.posterior import gaussian_of
 from numpyro_bnn._src.runtime.compiled import compiled
+from numpyro_bnn._src.runtime.noise import split
 from numpyro_bnn._src.runtime.runner import Runner
 from numpyro_bnn._src.types import Position
 
@@ -157,7 +158,7 @@ def laplace(
         name = choose_structure(size, structure, "kron" if has_layers else "diag")
         count = num_steps or (default_num_steps(target) if start is None else 0)
         search = Search(target, True, count, learning_rate, runner)
-        descent_key, evidence_key = jax.random.split(rng_key)
+        descent_key, evidence_key = split(rng_key, 2)
 
         def near(search: Search, point: Position, history: np.ndarray) -> Posterior:
             build = factored if factored and name == "kron" else PrecisionBuilder(name, rank)
@@ -178,7 +179,7 @@ def laplace(
 
     keeps_weights = start is not None and not num_steps
     algorithm = Algorithm(run, None, with_scales, learn_scales) if keeps_weights else Algorithm(run)
-    return Method("laplace", algorithm, admits=STOCHASTIC)
+    return Method("laplace", replace(algorithm, takes_padding=True), admits=STOCHASTIC)
 
 
 def laplace_near(

@@ -22,6 +22,7 @@ from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.options import Rate
 from numpyro_bnn._src.posterior import Draws, Posterior
 from numpyro_bnn._src.posterior.findings import Findings
+from numpyro_bnn._src.runtime.noise import split
 from numpyro_bnn._src.runtime.runner import Runner
 from numpyro_bnn._src.types import Position
 
@@ -75,7 +76,7 @@ def map_estimate(
     def run(target: Target, rng_key: jax.Array, runner: Runner) -> Posterior:
         count = num_steps or default_num_steps(target)
         search = Search(target, False, count, learning_rate, runner)
-        descent_key, evidence_key = jax.random.split(rng_key)
+        descent_key, evidence_key = split(rng_key, 2)
         with runner.stage("map", count) as stage:
             point, history = descend(
                 search, descent_key, start, stage, lambda *x: Snapshot(point_posterior(target, *x))
@@ -91,7 +92,7 @@ def map_estimate(
             record=record,
         )
 
-    return Method("map", Algorithm(run), admits=STOCHASTIC)
+    return Method("map", Algorithm(run, takes_padding=True), admits=STOCHASTIC)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnn._src.algorithms.mcmc.sampler import Sampler, State, init_chains, step_chains
@@ -21,10 +22,13 @@ from numpyro_bnn._src.runtime import backend
 from numpyro_bnn._src.runtime.checkpoint import concatenate
 from numpyro_bnn._src.runtime.interrupts import concluding
 from numpyro_bnn._src.runtime.loop import iterate_each
+from numpyro_bnn._src.runtime.noise import split
 from numpyro_bnn._src.runtime.runner import Runner
 
 _VALUES_KEPT = 2**26  # By default the draws of all the chains take at most 256 MB in float32,
 _MIN_DRAWS, _MAX_DRAWS = 10, 500  # unless a chain would then keep too few to be of use.
+# Closer draws of a large model are nearly the same, and take longer to store than to make.
+_LARGE, _STEPS_APART = 10_000, 20
 
 #: The positions by chain and draw, and each statistic likewise.
 Trace = tuple[np.ndarray, dict[str, np.ndarray]]
@@ -77,6 +81,8 @@ class Budget:
         affordable = _VALUES_KEPT // (target.layout.size * self.num_chains)
         kept = self.num_samples or int(np.clip(affordable, _MIN_DRAWS, _MAX_DRAWS))
         each = max(sampling // kept, 1)
+        if self.num_samples is None and target.layout.size > _LARGE:
+            each = max(each, min(_STEPS_APART, sampling // _MIN_DRAWS))
         return Schedule(self.num_chains, -(-warmup // each), sampling // each, each)
 
     def _split(self, default_steps: int) -> tuple[int, int]:
@@ -155,10 +161,10 @@ def run_chains(
         what = f"{num_chains} x {num_draws:,} draws of {size:,} values"
         remedy = "Keep fewer draws or chains, or keep them on disk with `checkpoint`."
         check_memory(8.0 * num_chains * num_draws * size, what, remedy)
-    params_key, init_key, chain_key = jax.random.split(rng_key, 3)
+    params_key, init_key, chain_key = split(rng_key, 3)
     target = fit_params(target, params_key, runner) if fits_params else target
-    starts = [target.init(key) for key in jax.random.split(init_key, num_chains)]
-    keys, count = jax.random.split(chain_key, num_chains), num_warmup + num_draws
+    starts = [target.init(key) for key in split(init_key, num_chains)]
+    keys, count = split(chain_key, num_chains), num_warmup + num_draws
     groups = np.array_split(range(num_chains), min(runner.width("chains"), num_chains))
     is_vectorized = backend.vectorizes_chains()
 
@@ -166,7 +172,8 @@ def run_chains(
         chosen = groups[number]
         if is_vectorized:
             stacked = jax.tree.map(lambda *xs: np.stack(xs), *(starts[i] for i in chosen))
-            states = [init_chains(sampler, target, keys[chosen], stacked, num_tuned)]
+            own_keys = jnp.stack([keys[i] for i in chosen])
+            states = [init_chains(sampler, target, own_keys, stacked, num_tuned)]
         else:
             states = [init_chains(sampler, target, keys[i], starts[i], num_tuned) for i in chosen]
         context, each = (sampler, target, num_tuned), steps_each * len(chosen) // len(states)

@@ -25,7 +25,7 @@ from numpyro_bnn._src.algorithms.mcmc.whitening import Window, times
 from numpyro_bnn._src.algorithms.method import Algorithm, Method
 from numpyro_bnn._src.algorithms.starts import Start, starting
 from numpyro_bnn._src.curvature.descent import Descent, adam_init, descend
-from numpyro_bnn._src.jaxpr.interpret import hoisted
+from numpyro_bnn._src.jaxpr.maps import hoisted
 from numpyro_bnn._src.layout import Layout
 from numpyro_bnn._src.model.dependence import dependents, prior_scale_sites
 from numpyro_bnn._src.model.target import Target, gradient_cost, require_latents

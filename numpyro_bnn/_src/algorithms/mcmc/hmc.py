@@ -13,7 +13,7 @@ from numpyro.infer.hmc import hmc as numpyro_hmc
 
 from numpyro_bnn._src.algorithms.mcmc.chains import sampler_method
 from numpyro_bnn._src.algorithms.mcmc.kernel import TargetKernel
-from numpyro_bnn._src.algorithms.method import Method
+from numpyro_bnn._src.algorithms.method import Method, with_padding
 from numpyro_bnn._src.algorithms.starts import Start, starting
 from numpyro_bnn._src.curvature.descent import Descent, adam_init, descend
 from numpyro_bnn._src.model.dependence import prior_scale_sites
@@ -171,12 +171,9 @@ def hmc(
     sampler = HMCSampler(
         "HMC", step_size, target_accept_prob, dense_mass, trajectory_length=trajectory_length
     )
-    return starting(
-        sampler_method(
-            "hmc", sampler, num_steps=num_steps, num_chains=num_chains, num_warmup=num_warmup
-        ),
-        start,
-    )
+    lengths: dict[str, Any] = {"num_steps": num_steps, "num_chains": num_chains}
+    method = sampler_method("hmc", sampler, num_warmup=num_warmup, **lengths)
+    return starting(with_padding(method), start)
 
 
 class _HMCKernel(TargetKernel):

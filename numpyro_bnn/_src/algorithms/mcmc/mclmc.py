@@ -440,9 +440,8 @@ def mclmc(
         sampler = replace(settings, steps_per_sample=schedule.steps_per_sample)
         return run_chains("mclmc", sampler, schedule, target, rng_key, runner)
 
-    return starting(
-        Method("mclmc", Algorithm(run, partial(run, divisor=2)), full_batch=True), start
-    )
+    algorithm = Algorithm(run, partial(run, divisor=2), takes_padding=True)
+    return starting(Method("mclmc", algorithm, full_batch=True), start)
 
 
 class MCLMC(TargetKernel):

@@ -19,6 +19,7 @@ from numpyro_bnn._src.model.target import Target, require_latents
 from numpyro_bnn._src.posterior import Posterior
 from numpyro_bnn._src.posterior.from_numpyro import chain_fields, tree_stats
 from numpyro_bnn._src.runtime.interrupts import Interrupted
+from numpyro_bnn._src.runtime.noise import split
 from numpyro_bnn._src.runtime.runner import Runner
 
 NUTS_COST = 1e6  # Up to this `gradient_cost`, NUTS is affordable as a default.
@@ -110,7 +111,7 @@ def nuts(
         require_latents(target, "`nuts`")
         if not adapts or is_network(target):
             return run_chains("nuts", sampler, schedule, target, rng_key, runner, fields)
-        target = fit_params(target, jax.random.split(rng_key, 3)[0], runner)
+        target = fit_params(target, split(rng_key, 3)[0], runner)
 
         def chains(own: ReparameterizedNUTS, schedule: Schedule, runner: Runner) -> Posterior:
             return run_chains("nuts", own, schedule, target, rng_key, runner, fields, False)
@@ -143,4 +144,4 @@ def nuts(
                 break  # Shorter steps do not help, as at a wall.
         return posterior
 
-    return starting(Method("nuts", Algorithm(run), full_batch=True), start)
+    return starting(Method("nuts", Algorithm(run, takes_padding=True), full_batch=True), start)

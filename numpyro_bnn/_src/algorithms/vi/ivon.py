@@ -106,7 +106,8 @@ def ivon(
     run = partial(run_rule, rule, num_steps)
     with_scales = partial(fit_with_scales, rule, num_steps, run)
     others = (partial(run, fraction=_BRIEF), with_scales) if structure == "kron" else ()
-    return starting(Method(rule.name, Algorithm(run, *others), admits=STOCHASTIC), start)
+    algorithm = Algorithm(run, *others, takes_padding=True)
+    return starting(Method(rule.name, algorithm, admits=STOCHASTIC), start)
 
 
 class AutoIVON(AutoRule):

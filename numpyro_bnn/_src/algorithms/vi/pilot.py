@@ -28,7 +28,7 @@ from numpyro_bnn._src.model.sites import discrete_error
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.posterior import Posterior
 from numpyro_bnn._src.runtime.interrupts import Interrupted
-from numpyro_bnn._src.runtime.noise import subkey
+from numpyro_bnn._src.runtime.noise import split, subkey
 from numpyro_bnn._src.runtime.runner import Runner
 
 _FIRST, _LAST = 0.075, 0.8  # The part of a run in which the scales move.
@@ -51,7 +51,7 @@ def fit_with_scales(
     family = rule.bind(given, target).family
     if isinstance(family, KroneckerGaussian) and family.has_normal_prior:
         return _run(given, num_steps, target, rng_key, runner, True)
-    pilot_key, rng_key = jax.random.split(rng_key)
+    pilot_key, rng_key = split(rng_key, 2)
     return run(with_learned_scales(target, pilot_key, runner, True), rng_key, runner)
 
 

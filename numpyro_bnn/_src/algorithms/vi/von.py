@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from jax.typing import ArrayLike
 
-from numpyro_bnn._src.algorithms.method import Method
+from numpyro_bnn._src.algorithms.method import Method, with_padding
 from numpyro_bnn._src.algorithms.starts import Start, starting
 from numpyro_bnn._src.algorithms.vi.estimates import (
     Hessian,
@@ -72,9 +72,8 @@ def von(
         Khan et al. (2018), "Fast and Scalable Bayesian Deep Learning by Weight-Perturbation in
         Adam", https://arxiv.org/abs/1806.04854.
     """
-    return starting(
-        learning_rule(_rule(learning_rate, init_scale, num_samples), num_steps=num_steps), start
-    )
+    rule = _rule(learning_rate, init_scale, num_samples)
+    return starting(with_padding(learning_rule(rule, num_steps=num_steps)), start)
 
 
 class AutoVON(AutoRule):

@@ -28,6 +28,8 @@ from numpyro_bnn._src.posterior.evaluation import chunks
 from numpyro_bnn._src.posterior.members import shares, split_count
 from numpyro_bnn._src.posterior.pointwise import Pointwise
 from numpyro_bnn._src.posterior.posterior import refreshed
+from numpyro_bnn._src.runtime.compiled import briefly
+from numpyro_bnn._src.runtime.noise import split
 
 if TYPE_CHECKING:
     import arviz
@@ -41,6 +43,7 @@ _POINT_DRAWS = 100  # A point estimate is repeated, so that its predictive distr
 _MAX_CONSTANT_BYTES = 10**8  # A larger input is not copied into the export unless it is asked for.
 
 
+@briefly()
 def to_arviz(
     posterior: Posterior,
     rng_key: jax.Array,
@@ -114,7 +117,7 @@ def to_arviz(
     total = math.prod(leading)
     _check_size(wanted, total, total // shape[1], inputs)
 
-    draw_key, prior_key = jax.random.split(rng_key)
+    draw_key, prior_key = split(rng_key, 2)
     parts = shares(posterior, draw_key, num_samples)
     points = pointwise(*parts[0][:2], shape) if set(_BY_POINT) & set(wanted.names) else None
     kept = _kept_points(points) if points else {}

@@ -23,6 +23,7 @@ from numpyro_bnn._src.posterior.from_numpyro import tree_stats
 from numpyro_bnn._src.posterior.members import linearization_center
 from numpyro_bnn._src.posterior.pointwise import Pointwise
 from numpyro_bnn._src.runtime.compiled import compiled
+from numpyro_bnn._src.runtime.noise import fold_in, split
 
 FITTED = ("posterior", "log_likelihood", "log_prior", "posterior_predictive", "sample_stats")
 PRIOR = ("prior", "prior_predictive")
@@ -89,7 +90,7 @@ class Groups:
         self, member: Posterior, rng_key: jax.Array, shape: tuple[int, int]
     ) -> Iterator[Chunk]:
         """The groups of a member's draws, chain after chain."""
-        target, (draw_key, forward_key, noise_key) = member.target, jax.random.split(rng_key, 3)
+        target, (draw_key, forward_key, noise_key) = member.target, split(rng_key, 3)
         positions, stats = _draws(member, draw_key, shape)
         forward = partial(on_training_data, target, linearization_center(member))
         points = pointwise(member, rng_key, shape) if "log_likelihood" in self.names else None
@@ -145,7 +146,7 @@ class Groups:
         for i, name in enumerate(structure.names("observed")):
             each = forward((name,)).each_distribution((name,))
             shape, count = structure.by_name[name].shape, len(vectors)
-            own = partial(chunks.keys_of, keys(jax.random.fold_in(rng_key, 2**31 - 1 - i)), count)
+            own = partial(chunks.keys_of, keys(fold_in(rng_key, 2**31 - 1 - i)), count)
             found = (
                 (span, mixture.sample(stacked[name], shape, own(span)))
                 for span, stacked in each.by_chunks(vectors, keys(rng_key))
@@ -177,7 +178,7 @@ def _flat_priors(target: Target) -> list[str]:
 
 def pointwise(member: Posterior, rng_key: jax.Array, shape: tuple[int, int]) -> Pointwise:
     """The likelihood sites under the draws of `Groups.fitted`."""
-    draw_key, forward_key, _ = jax.random.split(rng_key, 3)
+    draw_key, forward_key, _ = split(rng_key, 3)
     forward = on_training_data(member.target, linearization_center(member))
     return Pointwise(member.target, forward, _draws(member, draw_key, shape)[0], forward_key)
 

@@ -4,6 +4,8 @@ Each leaves out the entries that the model masks, and those that a NumPy masked 
 """
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,7 @@ from numpyro_bnn._src.diagnostics.calibration.checks import check_prediction
 from numpyro_bnn._src.diagnostics.calibration.survival import concordance, integrated_brier
 from numpyro_bnn._src.options import check_count, check_fraction, fixed_key
 from numpyro_bnn._src.posterior import Prediction
-from numpyro_bnn._src.posterior.evaluation import mixture, parts
+from numpyro_bnn._src.posterior.evaluation import counts, mixture, parts
 from numpyro_bnn._src.runtime.compiled import compiled
 
 _CRPS_PARTNERS = 100  # Pairing each component with all the others would take quadratic time.
@@ -126,7 +128,8 @@ def crps(prediction: Prediction, y: ArrayLike) -> float:
 
     The score is ``E|X - y| - E|X - X'| / 2``, for independent predictive draws X and X'. For a
     mixture of normal distributions it uses the closed form, in which each component is paired with
-    at most 100 of the others. For any other family it uses about 4,000 draws with a fixed key.
+    at most 100 of the others. For Poisson and negative binomial counts it is a sum over the counts.
+    For any other family it uses about 4,000 draws with a fixed key.
 
     Args:
         prediction: The result of `Posterior.predict` for a site that holds numbers.
@@ -142,20 +145,23 @@ def crps(prediction: Prediction, y: ArrayLike) -> float:
     (value, kept), stacked = _exact_targets(prediction, y), prediction._stacked
     repeats = 1 if isinstance(stacked, dist.Delta) else -(-_CRPS_DRAWS // prediction.num_samples)
 
-    def by_formula(part: dist.Distribution, _: mixture.Shape, rows: slice) -> jax.Array:
-        return _normal_crps(part, value[rows])
+    def by_formula(part: dist.Distribution, shape: mixture.Shape, rows: slice) -> np.ndarray:
+        return parts.with_padding(_normal_crps, part, shape, value[rows][None])[0]
 
-    def by_draws(part: dist.Distribution, shape: mixture.Shape, rows: slice) -> np.ndarray:
+    def of_draws(value: np.ndarray, part: Any, shape: mixture.Shape, rows: slice) -> np.ndarray:
         draws = np.sort(mixture.sample(part, shape, fixed_key(), repeats), axis=0)
         errors = draws.astype(float) - value[rows]
         # The integral over levels of twice the quantile loss.
         levels = ((np.arange(len(draws)) + 0.5) / len(draws)).reshape(-1, *(1,) * value.ndim)
         return 2 * np.mean(errors * ((errors > 0) - levels), axis=0)
 
+    def by_draws(part: dist.Distribution, shape: mixture.Shape, entries: Any) -> np.ndarray:
+        return parts.by_rows(partial(of_draws, value[entries]), part, shape, count)[None]
+
     if isinstance(stacked, dist.Normal):
         return _mean(parts.by_rows(by_formula, stacked, value.shape), kept)
-    count = repeats * prediction.num_samples
-    return _mean(parts.by_rows(by_draws, stacked, value.shape, count), kept)
+    count, exact = repeats * prediction.num_samples, counts.crps(stacked, value)
+    return _mean(counts.completed(exact, stacked, value.shape, by_draws)[0], kept)
 
 
 def coverage(prediction: Prediction, y: ArrayLike, *, level: float = 0.9) -> float:
@@ -240,8 +246,7 @@ def coverages(prediction: Prediction, y: ArrayLike, levels: np.ndarray) -> np.nd
     """`coverage` at several levels, in one pass over the draws."""
     (value, kept), stacked = _exact_targets(prediction, y), prediction._stacked
     if isinstance(stacked, mixture.WITH_CDF):
-        cdf = parts.by_rows(lambda part, _, rows: _cdf(part, value[rows]), stacked, value.shape)
-        narrowest = abs(2 * cdf - 1)
+        narrowest = abs(2 * parts.cdfs(stacked, value.shape, value[None])[0] - 1)
         return np.array([_mean(narrowest <= level, kept) for level in levels])
     tails = np.concatenate([1 - levels, 1 + levels]) / 2
     lower, upper = np.split(parts.quantiles(stacked, prediction.shape, tails), 2)
@@ -263,11 +268,6 @@ def _mean(values: ArrayLike, kept: ArrayLike) -> float:
     return float(np.mean(np.asarray(values)[np.asarray(kept)], dtype=np.float64))
 
 
-@compiled
-def _cdf(stacked: dist.Distribution, value: np.ndarray) -> jax.Array:
-    return jax.vmap(lambda base: base.cdf(value))(stacked).mean(axis=0)
-
-
 def _mean_absolute(loc: jax.Array, scale: jax.Array) -> jax.Array:
     """E|X| for a normal X, averaged over the first axis."""
     z = loc / scale
@@ -276,7 +276,8 @@ def _mean_absolute(loc: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 @compiled
-def _normal_crps(stacked: dist.Distribution, value: np.ndarray) -> jax.Array:
+def _normal_crps(stacked: dist.Distribution, _: mixture.Shape, value: np.ndarray) -> jax.Array:
+    """Its value and its result have a first axis of length 1."""
     loc, scale = jax.vmap(lambda base: jnp.broadcast_arrays(base.loc - value, base.scale))(stacked)
     count = len(loc)
     # Every component has equally many partners, so its own part in the sum over pairs is exact.

@@ -18,10 +18,13 @@ from numpyro_bnn._src.posterior.evaluation import passes
 from numpyro_bnn._src.posterior.findings import Findings
 from numpyro_bnn._src.posterior.posterior import check_posterior, refreshed
 from numpyro_bnn._src.posterior.report import Problem, Report
+from numpyro_bnn._src.runtime.compiled import briefly
+from numpyro_bnn._src.runtime.noise import fold_in
 
 _BATCH_SIZE = 256  # Data that stays on disk is checked in batches, since it may not fit in memory.
 
 
+@briefly()
 def diagnose(posterior: Posterior, rng_key: jax.Array) -> Report:
     """Checks whether a fit has converged and suits its data, and says what to try if not.
 
@@ -118,8 +121,7 @@ def _convergence(posterior: Posterior, rng_key: jax.Array) -> Findings:
 def _check_members(members: tuple[Posterior, ...], rng_key: jax.Array, findings: Findings) -> None:
     """Adds each kind of problem that any member has, and each statistic's mean over them."""
     each = [
-        _convergence(_prepared(member), jax.random.fold_in(rng_key, i))
-        for i, member in enumerate(members)
+        _convergence(_prepared(member), fold_in(rng_key, i)) for i, member in enumerate(members)
     ]
     for name in each[0].stats:
         findings.stats[name] = float(np.mean([own.stats.get(name, np.nan) for own in each]))

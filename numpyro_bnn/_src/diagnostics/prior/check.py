@@ -22,6 +22,8 @@ from numpyro_bnn._src.options import as_key, check_count
 from numpyro_bnn._src.posterior import Prediction
 from numpyro_bnn._src.posterior.findings import Findings
 from numpyro_bnn._src.posterior.report import Problem, Report
+from numpyro_bnn._src.runtime.compiled import briefly
+from numpyro_bnn._src.runtime.noise import fold_in
 from numpyro_bnn._src.types import Model
 
 MIN_SAMPLES = 10  # The spreads are quantiles, which fewer draws cannot estimate.
@@ -48,6 +50,7 @@ _SHRINK = (
 _WIDEN = f"Standardise the data, and widen the weights' priors. {_CHOOSE}"
 
 
+@briefly()
 def prior_check(
     model: Model,
     rng_key: jax.Array,
@@ -145,7 +148,7 @@ def check_draws(prior: BoundPrior, prediction: Prediction, rng_key: jax.Array) -
         if prior.labels is not None and not findings.problems:
             _compare_with_labels(prior, logits[finite], findings)
     elif finite.sum() > 1:
-        draws = prediction.sample(jax.random.fold_in(rng_key, 2))
+        draws = prediction.sample(fold_in(rng_key, 2))
         findings = _check_numbers(prior, prediction.means[finite], draws[finite])
     problems, notes = findings.problems, findings.notes
 

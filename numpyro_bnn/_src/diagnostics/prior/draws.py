@@ -24,6 +24,7 @@ from numpyro_bnn._src.posterior.evaluation.forward import Forward
 from numpyro_bnn._src.posterior.inputs.binding import choose_site
 from numpyro_bnn._src.posterior.masks import SiteMask
 from numpyro_bnn._src.runtime.compiled import compiled
+from numpyro_bnn._src.runtime.noise import split
 from numpyro_bnn._src.types import Message, Model, Position
 
 # Joint draws of a sparse GP's residuals take cubic time, so on more rows they are independent.
@@ -114,7 +115,7 @@ class BoundPrior:
 
         ``call`` is a pytree that runs the model's own call under some handler.
         """
-        params_key, draw_key = jax.random.split(rng_key)
+        params_key, draw_key = split(rng_key, 2)
         names = self.structure.names("param")
         params = _initial_params(self.call, params_key, names) if names else {}
         forward = Forward(call or self.call, params, None, Layout((), ()), self.observed)

@@ -227,7 +227,8 @@ class Columns(Kernel):
     def _given(self) -> slice | list[int]:
         return slice(*self.columns[1:]) if self.columns[0] == "slice" else list(self.columns)
 
-    def _select(self, x: Points) -> Points:
+    def select(self, x: Points) -> Points:
+        """The columns that the kernel sees."""
         x, given = x.flat(), self._given()
         width = x.high.shape[1]
         indices = range(width)[given] if isinstance(given, slice) else given
@@ -236,10 +237,10 @@ class Columns(Kernel):
         return x.at((slice(None), np.asarray(indices)))
 
     def _between(self, x1: Points, x2: Points) -> jax.Array:
-        return self.kernel._between(self._select(x1), self._select(x2))
+        return self.kernel._between(self.select(x1), self.select(x2))
 
     def _within(self, x: Points) -> jax.Array:
-        return self.kernel._within(self._select(x))
+        return self.kernel._within(self.select(x))
 
     def __repr__(self) -> str:
         return f"({self.kernel!r}).on_columns({self._given()})"

@@ -128,6 +128,10 @@ class Matern52(Radial):
         return _matern52(5 * squared)
 
 
+#: The Matérn smoothness of each kernel that has a known spectral density.
+SMOOTHNESS: dict[type, float | None] = {RBF: None, Matern12: 0.5, Matern32: 1.5, Matern52: 2.5}
+
+
 class RationalQuadratic(Radial):
     """The rational quadratic kernel, which is a mixture of RBF kernels of many lengthscales.
 

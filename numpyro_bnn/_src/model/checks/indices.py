@@ -12,6 +12,7 @@ from numpyro_bnn._src.jaxpr import queries
 from numpyro_bnn._src.jaxpr.indices import BadIndex, bad_indices, consequential
 from numpyro_bnn._src.model import rows
 from numpyro_bnn._src.model.call import Call
+from numpyro_bnn._src.model.rows.sets import findings
 from numpyro_bnn._src.model.sites import Inspection, inspect_call
 from numpyro_bnn._src.options import fixed_key
 from numpyro_bnn._src.runtime import sources
@@ -25,8 +26,11 @@ def check_indices(inspection: Inspection, predicted: Collection[str] = ()) -> No
         inspection: The model and its data.
         predicted: The sites that matter. By default they are all the sample sites.
     """
+    known, key = findings(inspection.call, inspection.structure), "is free of indices"
     with eagerly():
-        for start, part in _in_memory(inspection):
+        if key not in known:
+            known[key] = not _has_indices(inspection, inspection.call.arrays)
+        for start, part in () if known[key] else _in_memory(inspection):
             for bad in sorted(_found(part, predicted), key=lambda bad: bad.effect):
                 _report(bad, start, inspection)
                 return
@@ -44,7 +48,7 @@ def _in_memory(inspection: Inspection) -> Iterator[tuple[int, Inspection]]:
     call, structure = inspection.call, inspection.structure
     large = [x for x in call.sources.values() if sources.rows_in_part(x) < len(x)]
     sets = rows.row_sets(call, structure) if large and call.given is None else ()
-    if len(sets) != 1 or sets[0].resized or not _has_indices(inspection):
+    if len(sets) != 1 or sets[0].resized or not _has_indices(inspection, call.sources):
         yield 0, inspection
         return
     (size, names, plates, *_), count = sets[0], min(map(sources.rows_in_part, large))
@@ -59,8 +63,8 @@ def _in_memory(inspection: Inspection) -> Iterator[tuple[int, Inspection]]:
         yield start, replace(first, call=own)
 
 
-def _has_indices(inspection: Inspection) -> bool:
-    """Whether the data that is not in memory is needed for any index."""
+def _has_indices(inspection: Inspection, unread: Collection[str]) -> bool:
+    """Whether the named arrays are needed for any index, or one is bad without them."""
 
     class Needed(Exception):
         pass
@@ -70,12 +74,12 @@ def _has_indices(inspection: Inspection) -> bool:
             raise Needed
 
     call = inspection.call
-    data = {n: Unread() if n in call.sources else x for n, x in call.arrays.items()}
+    data = {n: Unread() if n in unread else x for n, x in call.arrays.items()}
     try:
-        bad_indices(_program(inspection), {inspection.variables[n]: (n, data[n]) for n in data})
+        given = {inspection.variables[name]: (name, x) for name, x in data.items()}
+        return bool(bad_indices(_program(inspection), given))
     except Needed:
         return True
-    return False
 
 
 def _program(inspection: Inspection) -> ClosedJaxpr:

@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import IntervalCensoredDistribution
+from numpyro.distributions import BernoulliLogits, CategoricalLogits, IntervalCensoredDistribution
 
+from numpyro_bnn._src.jaxpr.queries import only_feeds_products
 from numpyro_bnn._src.model.base import BaseTarget
 from numpyro_bnn._src.model.checks.data import first_row, non_finite_error
 from numpyro_bnn._src.model.errors import ModelError
@@ -14,6 +15,7 @@ from numpyro_bnn._src.model.families import mask_of, unwrap
 from numpyro_bnn._src.model.processes.health import fatal_error
 from numpyro_bnn._src.model.processes.messages import Processes
 from numpyro_bnn._src.model.processes.mixing import mixed
+from numpyro_bnn._src.model.sites import inspect_call
 from numpyro_bnn._src.runtime.compiled import compiled, compiled_for_one_run
 from numpyro_bnn._src.types import Batch, Position
 
@@ -22,6 +24,8 @@ T = TypeVar("T", bound=BaseTarget)
 _DISPERSIONS = (1.0, 0.1, 1e-2, 1e-4)
 _SHIFTS_TRIED = 60
 _MAX_ROWS = 2048  # At once, if minibatches suggest that all the rows might not fit in memory.
+_COSTLY = 2e9  # Rows times values, above which a pass over all the rows is worth avoiding.
+_BY_LOGITS = BernoulliLogits, CategoricalLogits
 
 
 @compiled_for_one_run
@@ -73,10 +77,28 @@ def _batches(target: BaseTarget, position: Position, has_gaps: bool) -> list[tup
     """Those to run the model on, each with its first row. A large network runs on few."""
     if target.batching is None:
         return [(0, None)]
-    if not target.is_large:
-        return list(target.batching.sweep(_MAX_ROWS))
-    first, *rest = target.batching.sweep(target.batching.batch_size)
-    return [first, *(x for x in rest if has_gaps or _has_outside(target, position, x[1]))]
+    if target.is_large:
+        first, *rest = target.batching.sweep(target.batching.batch_size)
+        return [first, *(x for x in rest if has_gaps or _has_outside(target, position, x[1]))]
+    first, *rest = target.batching.sweep(_MAX_ROWS)
+    is_costly = target.layout.size * target.num_observations > _COSTLY
+    if not rest or has_gaps or not is_costly or not _is_plain_classifier(target):
+        return [first, *rest]
+    return [first]
+
+
+def _is_plain_classifier(target: BaseTarget) -> bool:
+    """Whether finite inputs go straight into a matrix product, and give logits for sound labels.
+
+    The checks on the host have then seen all that could be wrong with a row.
+    """
+    inspection, sites = inspect_call(target.call), target.structure.sites
+    labels = [site for site in sites if site.kind in ("observed", "factor")]
+    if not all(site.source and site.integers and site.family in _BY_LOGITS for site in labels):
+        return False
+    inputs = target.call.data.keys() - {site.source for site in labels}
+    variables = [inspection.variables.get(name) for name in inputs]
+    return all(only_feeds_products(inspection.jaxpr, variable) for variable in variables)
 
 
 def settle_start(target: T, doubtful: dict[str, np.ndarray]) -> T:

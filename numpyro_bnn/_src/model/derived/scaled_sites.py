@@ -28,11 +28,10 @@ def scaled(target: Target, factors: Mapping[str, float], replaces: bool = False)
 
     With ``replaces``, any factors that it has already are dropped.
     """
-    model, args, kwargs = target.call.unpack()
+    model = target.call.model
     model = rescaled(original(model) if replaces else model, factors)
     with eagerly():
-        given = Arguments(model, args, kwargs, encoded=True, enumerates=target.call.enumerates)
-        return replace(target, call=inspect_arguments(given).call)
+        return replace(target, call=inspect_arguments(Arguments.of_call(target.call, model)).call)
 
 
 def factors_of(target: Target) -> Any:

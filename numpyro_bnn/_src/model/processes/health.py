@@ -18,7 +18,7 @@ from numpyro_bnn._src.types import Position
 def _checks(call: Call, position: Position, sizes: Mapping[str, int] | None) -> list[Check]:
     handler = Processes()
     run(call, constraining(position), sizes=sizes, processes=handler)
-    return [check for record in handler.given + handler.records for check in record.checks]
+    return [check for record in handler.earlier + handler.records for check in record.checks]
 
 
 def checks_at(call: Call, position: Position, sizes: Any = None) -> list[Check]:

@@ -32,6 +32,11 @@ class JointRows(dist.Distribution):
 
     kept: jax.Array | None = None
 
+    @property
+    def of_rows(self) -> tuple[jax.Array, ...]:
+        """Its parameters that have an entry for each row, and not one for each pair."""
+        raise NotImplementedError
+
     def given_the_others(self, value: jax.Array) -> dist.Distribution:
         """Each row's distribution, given the values of all the other rows."""
         raise NotImplementedError

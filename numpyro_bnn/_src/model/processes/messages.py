@@ -47,7 +47,7 @@ class Record(NamedTuple):
 
     Attributes:
         state: What it needs in order to predict, with its ``kernel`` and the ``inputs`` that its
-            whitened values belong to.
+            whitened values belong to. Its ``as_function(keys)`` is a state that predicts one draw.
         covariance: Computes its prior covariance on the inputs of this run.
     """
 
@@ -55,6 +55,20 @@ class Record(NamedTuple):
     state: Any
     covariance: Callable[[], jax.Array]
     checks: tuple[Check, ...]
+
+
+class FunctionKeys(NamedTuple):
+    """The randomness of one draw of a GP as a whole function.
+
+    Attributes:
+        own: The draw's own key.
+        shared: A key that all the draws have, if they also have one kernel.
+        sign: Multiplies the draw's departure from the mean.
+    """
+
+    own: jax.Array
+    shared: jax.Array | None
+    sign: Any
 
 
 class Context:
@@ -91,7 +105,7 @@ class _Attended(Context):
         super().__init__(name)
         self._handler, self.is_joint = handler, handler.noise == "joint"
         turn = sum(record.name == name for record in handler.records)
-        states = [record.state for record in handler.given if record.name == name]
+        states = handler.given.get(name, [])
         if handler.given and turn >= len(states):
             raise ValueError(
                 f"On these arguments the model has a GP {name!r} that was not fitted. Call the "
@@ -124,15 +138,22 @@ class Processes(Messenger):
         bit: Turns the node's sign in the rows whose number has this bit.
 
     Attributes:
-        given: The records of the run on the training data.
+        given: The `states` of the run on the training data.
+        earlier: The records of that run, if it was part of this one.
         records: Those of this run.
     """
 
     def __init__(self, noise: Noise = "fixed", node: Any = None, bit: Any = None) -> None:
         super().__init__(None)
         self.noise, self.node, self.bit = noise, node, bit
-        self.given: list[Record] = []
+        self.given: dict[str, list[Any]] = {}
+        self.earlier: list[Record] = []
         self.records: list[Record] = []
+
+    @property
+    def states(self) -> dict[str, list[Any]]:
+        """What the GPs of each name have left behind, in their order."""
+        return {x.name: [y.state for y in self.records if y.name == x.name] for x in self.records}
 
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "process":

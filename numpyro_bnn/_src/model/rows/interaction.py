@@ -1,4 +1,4 @@
-"""Whether a model's rows interact. Its traced program decides, and trial batches confirm."""
+"""Whether a model's rows interact. Its traced program decides, or else trial batches do."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -28,11 +28,13 @@ class Traced(NamedTuple):
     Attributes:
         dependence: What each of its results reads of them, in the results' pytree.
         is_reached: Whether each is computed from them at all.
+        has_rows: Whether the shape of each follows their number.
         epsilon: The rounding error of its coarsest floats.
     """
 
     dependence: PyTree
     is_reached: PyTree
+    has_rows: PyTree
     epsilon: float
 
 
@@ -40,7 +42,7 @@ def trace_rows(fn: Callable[..., PyTree], size: int, call: Call, *args: PyTree) 
     """Reads ``fn(rows, call, *args)`` as a function of the numbers of ``size`` rows of the call."""
     size = max(size, _LEAST_ROWS)
     call = call.with_sources(lambda rows: jax.ShapeDtypeStruct(rows.shape, rows.dtype))
-    (program, shapes), (other, _) = (
+    (program, shapes), (other, longer) = (
         jax.make_jaxpr(fn, return_shape=True)(jax.ShapeDtypeStruct((count,), np.int32), call, *args)
         for count in (size, 2 * size)
     )
@@ -49,6 +51,7 @@ def trace_rows(fn: Callable[..., PyTree], size: int, call: Call, *args: PyTree) 
     return Traced(
         jax.tree.unflatten(tree, row_dependence(program, other, size)),
         jax.tree.unflatten(tree, [id(var) in reached for var in jaxpr.outvars]),
+        jax.tree.map(lambda x, y: x.shape != y.shape, shapes, longer),
         queries.coarsest_epsilon(jaxpr),
     )
 
@@ -76,6 +79,9 @@ def classify(
     if is_random:
         coupled = {name: x.cause for name, x in found.items() if x.reads == Reads.ALL_ROWS}
         return tuple(name for name in found if traced.is_reached[name]), coupled
+    plain = {name: Reads.OWN_ROW if x else Reads.NOTHING for name, x in traced.has_rows.items()}
+    if {name: x.reads for name, x in found.items()} == plain:  # The program leaves no doubt.
+        return tuple(name for name in found if traced.has_rows[name]), {}
 
     for shrink in (1.0, 1e-2, 1e-4):  # Smaller weights, if these overflow on unscaled inputs.
         totals = jax.device_get(_trial_totals(call, batching, position, shrink))

@@ -5,6 +5,7 @@ array's identity for as long as any traced program holds it. A later trace so mi
 place, and after a switch of x64 it fails on the copy's type.
 """
 
+import functools
 import gc
 import itertools
 import sys
@@ -54,7 +55,7 @@ def _arrays_under(root: object) -> Iterator[np.ndarray]:
             continue
         seen[id(value)] = value  # Kept alive, so that no other takes its identity.
         if not isinstance(value, np.ndarray):
-            queue.extend(x for x in _parts(value) if gc.is_tracked(x) or _may_hold_arrays(x))
+            queue.extend(x for x in parts_of(value) if gc.is_tracked(x) or _may_hold_arrays(x))
         elif value.dtype.kind in "iufc" and value.itemsize >= 8 and not np.ma.isMaskedArray(value):
             yield value
 
@@ -63,7 +64,8 @@ def _may_hold_arrays(value: Any) -> bool:
     return isinstance(value, np.ndarray | dict | tuple)
 
 
-def _parts(value: Any) -> Iterable[Any]:
+def parts_of(value: Any) -> Iterable[Any]:
+    """What the user's code could reach from a value in one step."""
     if isinstance(value, FunctionType):
         own = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
         return own + _named_by(value)
@@ -82,7 +84,7 @@ def _named_by(function: FunctionType) -> list[Any]:
     """The globals that a function names, and what it names in the user's modules among them."""
     if _is_library(function.__globals__.get("__name__")):
         return []
-    names, spaces, found = set(_names(function.__code__)), [function.__globals__], []
+    names, spaces, found = _names(function.__code__), [function.__globals__], []
     for space in spaces:
         for value in (space[name] for name in names if name in space):
             if not isinstance(value, ModuleType):
@@ -92,11 +94,10 @@ def _named_by(function: FunctionType) -> list[Any]:
     return found
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)
+@functools.lru_cache(maxsize=1024)
+def _names(code: CodeType) -> frozenset[str]:
+    inner = (_names(x) for x in code.co_consts if isinstance(x, CodeType))
+    return frozenset(code.co_names).union(*inner)
 
 
 def _is_library(module: object) -> bool:

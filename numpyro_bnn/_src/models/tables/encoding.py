@@ -1,6 +1,6 @@
 """Reads a table of numbers, categories and dates, with gaps, as a matrix of features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -84,6 +84,22 @@ class Encoding(Table):
             return self._checked(self._flattened(as_array(self.argument, data)).astype(float))
         return self._checked(self._features(self._cells(data)))
 
+    def as_numbers(self, data: Any) -> np.ndarray:
+        if not self._is_numeric:
+            return self.read(data)
+        triples = zip(self.kinds, self._cells(data), self._places, strict=True)
+        plain = [
+            replace(kind, unit=None).read(own, where)[:, :1]
+            if isinstance(kind, Number)
+            else kind.read(own, where)
+            for kind, own, where in triples
+        ]
+        return np.hstack(plain, dtype=float)
+
+    @cached_property
+    def _is_numeric(self) -> bool:
+        return all(isinstance(kind, Number | Ignored) for kind in self.kinds)
+
     def read_rows(self, array: np.ndarray, rows: np.ndarray) -> np.ndarray:
         self._check_shape(array.shape)
         matrix = self._flattened(np.asarray(array[rows], np.float64))
@@ -117,18 +133,22 @@ class Encoding(Table):
         return matrix
 
     def _traced(self, data: jax.Array) -> jax.Array:
+        """A table with text or dates is traced as its features."""
+        if not self._is_numeric:
+            if data.shape[1:] != (len(self.features),):
+                raise ValueError(
+                    f"{self.argument} is traced, but was built with text or dates, and so must be "
+                    f"given as its {len(self.features)} features. `Predictor.encode` computes "
+                    "them. Or trace `model.forward` on `model.encode_inputs(x)`."
+                )
+            return data
         matrix, features = super().read(data), []
         if self._is_plain:
             return matrix
-        for x, kind, where in zip(matrix.T, self.kinds, self._places, strict=True):
-            if isinstance(kind, Ignored):
-                features.append(jax.numpy.zeros(len(x)))
-            elif isinstance(kind, Number):
+        for x, kind in zip(matrix.T, self.kinds, strict=True):
+            if isinstance(kind, Number):
                 x = jax.numpy.arcsinh(x / kind.unit) if kind.unit else x
                 features += [x, jax.numpy.isnan(x)][: 1 + kind.has_gaps]
             else:
-                raise ValueError(
-                    f"{where} is traced, but was built with text or dates. Trace `model.forward` "
-                    "on `model.encode_inputs(x)`."
-                )
+                features.append(jax.numpy.zeros(len(x)))
         return jax.numpy.column_stack(features)

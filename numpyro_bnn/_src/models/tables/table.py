@@ -95,6 +95,10 @@ class Table:
                 return self._checked_finite(matrix, list(names))
         return self._checked_finite(matrix, self.labels)
 
+    def as_numbers(self, data: Any) -> np.ndarray:
+        """Returns the matrix that `read` takes while it is traced."""
+        return self.read(data)
+
     def read_rows(self, array: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """As `read`, for some rows of a numeric array."""
         self._check_shape(array.shape)

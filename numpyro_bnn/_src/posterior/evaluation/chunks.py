@@ -34,6 +34,11 @@ def spans(total: int, width: int) -> list[slice]:
     return cover(total, NUMBERS_AT_ONCE // max(width, 1))
 
 
+def padded_length(rows: int) -> int:
+    """How many rows a prediction is computed on: one of a few numbers, each with one program."""
+    return next((x for x in (1, 8, 32) if rows <= x), 2 ** (rows - 1).bit_length())
+
+
 def is_small(numbers: int) -> bool:
     """Whether so many numbers fit in one chunk."""
     return numbers <= NUMBERS_AT_ONCE
@@ -114,6 +119,11 @@ class Positions:
             return collect(parts, count)
 
         return Positions(read, len(self), len(indices))
+
+    @classmethod
+    def of(cls, vectors: jax.Array) -> "Positions":
+        """Those that an array holds."""
+        return cls(lambda span: part_of(vectors, span), *vectors.shape)
 
     @classmethod
     def stored(cls, draws: Draws, indices: np.ndarray) -> "Positions":

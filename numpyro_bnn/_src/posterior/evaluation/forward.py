@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,20 @@ _STATIC = {"static": True}
 _FITTED = 2**21 + 1  # Which subkey serves the run on the training data.
 
 
+class Learned(NamedTuple):
+    """What a prediction at one position takes from the training rows.
+
+    Attributes:
+        statistics: Those of the batch norms, if each position has its own.
+        classes: A draw of each enumerated site that new rows share.
+        processes: For the name of each GP, a function that has been drawn for each of its uses.
+    """
+
+    statistics: Position
+    classes: dict[str, Any]
+    processes: dict[str, list[Any]] | None = None
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Forward:
@@ -68,6 +82,7 @@ class Forward:
         is_sequential: Whether a site that reads enumerated ones is given only what comes before
             it, so that the densities multiply, and the classes come from their prior. Otherwise
             each entry is given all the others, and the classes are given the data.
+        known: What `learned` would find, if it has been found beforehand for the one position.
     """
 
     call: Call
@@ -85,19 +100,27 @@ class Forward:
     fitted: Call | None = None
     future: Future | None = None
     is_sequential: bool = field(default=False, metadata=_STATIC)
+    known: Learned | None = None
+
+    def learned(self, vector: jax.Array, rng_key: jax.Array) -> Learned:
+        """What the training rows say at one flat position, but for the states of GPs."""
+        position = self.params | self.layout.unravel(vector)
+        own = {} if self.training is None else statistics.of_draw(self.training, position)
+        if self.fitted is None:
+            return Learned(own, {})
+        key = subkey(rng_key, _FITTED)
+        choose = constraining(position | own)
+        earlier = with_classes(partial(run, self.fitted, rng_key=key), choose, key, position)
+        return Learned(own, {name: earlier[name]["value"] for name in self.classes})
 
     def trace(
         self, vector: jax.Array, rng_key: jax.Array, processes: Processes | None = None
     ) -> Trace:
         """Runs the model at one flat position."""
-        position = self.params | self.layout.unravel(vector)
-        own = {} if self.training is None else statistics.of_draw(self.training, position)
-        fitted, grown, earlier = constraining(position | own), dict(self.grown), {}
-        if self.fitted is not None:
-            key = subkey(rng_key, _FITTED)
-            earlier = with_classes(partial(run, self.fitted, rng_key=key), fitted, key, position)
-        known = {name: earlier[name]["value"] for name in self.classes}
-        known |= self.future.history if self.future else {}
+        position, grown = self.params | self.layout.unravel(vector), dict(self.grown)
+        learned = self.known or self.learned(vector, rng_key)
+        fitted = constraining(position | learned.statistics)
+        known = learned.classes | (self.future.history if self.future else {})
 
         def choose(site: Message) -> Any:
             if site["type"] != "sample":
@@ -114,6 +137,7 @@ class Forward:
 
         def once(choose: Callable[[Message], Any]) -> Trace:
             handler = processes or Processes(self.noise, self.node)
+            handler.given = learned.processes or handler.given
             return run(self.call, choose, rng_key, None, dict(self.sizes), handler, None, fitted)
 
         if self.is_sequential:
@@ -128,6 +152,10 @@ class Forward:
     def each_distribution(self, sites: tuple[str, ...]) -> Mapped:
         """`distributions`, for a caller that takes them by chunks."""
         return Mapped(_distributions, self, tuple(sites))
+
+    def distribution(self, vector: jax.Array, rng_key: jax.Array, site: str) -> dist.Distribution:
+        """One site's entry of `distributions` at one position, in a traced program."""
+        return _distributions(self, vector, rng_key, (site,))[site]
 
     def each_value(self, sites: tuple[str, ...]) -> Mapped:
         """`values`, likewise."""

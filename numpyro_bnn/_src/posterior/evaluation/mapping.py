@@ -10,31 +10,32 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from numpyro_bnn._src.jaxpr.interpret import hoisted
+from numpyro_bnn._src.jaxpr.maps import map_hoisted
 from numpyro_bnn._src.jaxpr.windows import Program, Window, has_rows
 from numpyro_bnn._src.options import check_memory, fixed_key
 from numpyro_bnn._src.posterior.evaluation import chunks
 from numpyro_bnn._src.runtime import backend
-from numpyro_bnn._src.runtime.compiled import compiled
+from numpyro_bnn._src.runtime.compiled import compiled, of_shapes
 
 #: The most numbers in one value inside the model, such as a layer's activations, at one position.
 NUMBERS_IN_A_WINDOW = 2**21
 FEWER_ROWS = "pass fewer rows at a time: under one key they all meet the same draws"
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Plan:
     """What one position takes, as its trace shows.
 
     Attributes:
         outputs: The shape and dtype of each leaf of its result.
+        tree: The structure of the result.
         rows: The length of the first axis of those that come in windows; 0 if none does.
         count: The rows in a window.
         held: The bytes of the largest value that no window makes smaller.
     """
 
     outputs: tuple[Any, ...]
+    tree: Any
     rows: int
     count: int
     held: int
@@ -77,7 +78,7 @@ class Mapped:
     def plan(self) -> Plan:
         """Found without compiling anything."""
         most = NUMBERS_IN_A_WINDOW // backend.draws_at_once()
-        return jax.eval_shape(lambda: _plan(self.fn, self.subject, self.sites, most))
+        return _plan(self.fn, self.subject, self.sites, most)
 
     def check(self, count: int, remedy: str = FEWER_ROWS, step: int = 1) -> None:
         """Refuses ``count`` positions whose results do not fit. See `chunks.check_draws`."""
@@ -141,23 +142,27 @@ def _once(
     return fn(subject, vector, key, sites)
 
 
-@compiled
-def _plan(fn: dist.Distribution, subject: Any, sites: tuple[str, ...], most: int) -> Plan:
+def program_of(fn: Callable[..., Any], subject: Any, sites: tuple[str, ...]) -> Program:
+    """The trace of a map at one position."""
     vector = jax.ShapeDtypeStruct((subject.layout.size,), jnp.result_type(float))
-    program = Program(_once, fn, subject, vector, fixed_key(), sites)
-    outputs = tuple(
-        jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(program.results)
-    )
+    return Program(_once, fn, subject, vector, fixed_key(), sites)
+
+
+@of_shapes
+def _plan(fn: Callable[..., Any], subject: Any, sites: tuple[str, ...], most: int) -> Plan:
+    program = program_of(fn, subject, sites)
+    leaves, tree = jax.tree.flatten(program.results)
+    outputs = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
     if program.largest < 2 * most:
-        return Plan(outputs, 0, 0, 0)
-    best, least = Plan(outputs, 0, 0, Window(program, 0).held), float("inf")
+        return Plan(outputs, tree, 0, 0, 0)
+    best, least = Plan(outputs, tree, 0, 0, Window(program, 0).held), float("inf")
     for rows in sorted({x.shape[0] for x in outputs if x.shape and x.shape[0] > 1}, reverse=True):
         window = Window(program, rows)
         # What stays whole is computed again for each window, which must be large enough to pay.
         size = max(most, 4 * window.whole)
         if size < least and 2 * size <= window.sliced:
             count = max(rows * size // window.sliced, 1)
-            best, least = Plan(outputs, rows, count, window.held), size
+            best, least = Plan(outputs, tree, rows, count, window.held), size
     return best
 
 
@@ -176,6 +181,5 @@ def _mapped(
         start, rows, count = window
         return Window(Program(_once, fn, subject, *pair, sites), rows)(start, count)
 
-    keys, at_once = chunks.each_key(rng_key, len(vectors)), backend.draws_at_once()
-    each = hoisted(at, (vectors[0], keys[0]))
-    return jax.lax.map(each, (vectors, keys), batch_size=at_once if at_once > 1 else None)
+    keys = chunks.each_key(rng_key, len(vectors))
+    return map_hoisted(at, (vectors, keys), backend.draws_at_once())

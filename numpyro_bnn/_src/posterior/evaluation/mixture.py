@@ -52,6 +52,11 @@ def log_probs(stacked: dist.Distribution, values: Any) -> jax.Array:
     return log_prob(stacked, values[0] if shared else values)
 
 
+def log_probs_of(stacked: dist.Distribution, shape: Shape, values: Any) -> jax.Array:
+    """`log_probs`, with the arguments of the other summaries."""
+    return log_probs(stacked, values)
+
+
 @compiled
 def sample(
     stacked: dist.Distribution, shape: Shape, rng_key: jax.Array, repeats: int = 1

@@ -11,27 +11,63 @@ import numpyro.distributions as dist
 
 from numpyro_bnn._src.model.families import BERNOULLI, CATEGORICAL, has_outputs, parameters
 from numpyro_bnn._src.options import check_memory, fixed_key
-from numpyro_bnn._src.posterior.evaluation import chunks, mixture
+from numpyro_bnn._src.posterior.evaluation import chunks, counts, mixture
 from numpyro_bnn._src.posterior.evaluation.mixture import Shape
 from numpyro_bnn._src.runtime.compiled import compiled
 
 #: The families whose formulas lose nothing in single precision.
-_PLAIN = (*mixture.WITH_CDF, *BERNOULLI, *CATEGORICAL, dist.Delta)
+PLAIN = (*mixture.WITH_CDF, *BERNOULLI, *CATEGORICAL, dist.Delta)
 # Quantiles without a distribution function come from draws, with some to spare in the tail.
 _LEAST_DRAWS, _MOST_DRAWS, _DRAWS_IN_A_TAIL = 4000, 400_000, 100
 
 
 def precisely(fn: Callable[..., Any], stacked: dist.Distribution, *args: Any) -> Any:
-    """``fn(stacked, *args)`` on the host, computed in float64 unless the family has no need of it.
+    """`with_padding`, computed in float64 unless the family has no need of it.
 
     In float32 a variance is often the difference of two nearly equal numbers, and a tail is 0.
     """
-    if isinstance(stacked, _PLAIN):
-        return jax.device_get(fn(stacked, *args))
+    if isinstance(stacked, PLAIN):
+        return with_padding(fn, stacked, *args)
     dtype = jax.dtypes.canonicalize_dtype(float)
     wide = jax.tree.map(lambda x: np.asarray(x, float if x.dtype.kind == "f" else None), stacked)
     with jax.enable_x64(), np.errstate(over="ignore"):
-        return jax.tree.map(lambda x: np.asarray(x).astype(dtype), fn(wide, *args))
+        return jax.tree.map(lambda x: x.astype(dtype), with_padding(fn, wide, *args))
+
+
+def with_padding(fn: Callable[..., Any], stacked: Any, shape: Shape, *args: Any) -> Any:
+    """``fn(stacked, shape, *args)`` on the host, by a program that serves many numbers of rows.
+
+    The results have the rows on their second axis, as has each of ``args`` that has one.
+    """
+    depth = len(shape) - stacked.event_dim
+    size, length = (shape[0], chunks.padded_length(shape[0])) if depth > 0 else (0, 0)
+    pays = length > size and chunks.is_small(count_of(stacked) * width_of(stacked, shape))
+    family, held = _family(stacked) if pays else (None, {})
+    if family is None:
+        return jax.tree.map(np.asarray, fn(stacked, shape, *args))
+
+    def longer(x: Any) -> np.ndarray:
+        return np.asarray(x).take(np.arange(length), axis=1, mode="clip")
+
+    held |= {name: longer(held[name]) for name in _with_rows(family, held, shape[:depth])}
+    args = tuple(longer(x) if np.ndim(x) > 1 else x for x in args)
+    found = _of_rebuilt(fn, family, held, (length, *shape[1:]), *args)
+    return jax.tree.map(lambda x: np.asarray(x)[:, :size], found)
+
+
+@compiled
+def _of_rebuilt(fn: Callable[..., Any], family: Any, held: dict[str, Any], *args: Any) -> Any:
+    return fn(_rebuilt(family, held), *args)
+
+
+def _with_rows(family: Any, held: dict[str, Any], batch_shape: Shape) -> list[str]:
+    """The parameters that have an entry for each row."""
+    return [
+        name
+        for name, x in held.items()
+        if x.ndim - _event_dim(family, name) == len(batch_shape) + 1
+        and x.shape[1] == batch_shape[0]
+    ]
 
 
 def count_of(stacked: dist.Distribution) -> int:
@@ -110,11 +146,7 @@ def by_rows(
         check_memory(16.0 * numbers, what, "Predict fewer rows at a time.")
         return np.asarray(fn(stacked, shape, ...))
     held = {name: np.asarray(x) for name, x in held.items()}
-    cut = [
-        name
-        for name, x in held.items()
-        if x.ndim - _event_dim(family, name) == depth + 1 and x.shape[1] == shape[0]
-    ]
+    cut = _with_rows(family, held, shape[:depth])
 
     def at(rows: slice) -> np.ndarray:
         part = _rebuilt(family, held | {name: held[name][:, rows] for name in cut})
@@ -147,6 +179,11 @@ def _rebuilt(family: Any, held: dict[str, Any]) -> Any:
 
 def quantiles(stacked: dist.Distribution, shape: Shape, levels: np.ndarray) -> np.ndarray:
     """The mixture's quantiles, levels first: exact if its CDF is known, and else from draws."""
+    found = counts.quantiles(stacked, shape, levels)
+    return counts.completed(found, stacked, shape, lambda *part: _quantiles(*part[:2], levels))
+
+
+def _quantiles(stacked: dist.Distribution, shape: Shape, levels: np.ndarray) -> np.ndarray:
     repeats = 0 if mixture.has_cdf(stacked, shape) else _repeats(stacked, levels)
 
     def of_rows(part: Any, shape: Shape, _: Any) -> np.ndarray:

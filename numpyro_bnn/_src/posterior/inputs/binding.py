@@ -1,21 +1,23 @@
 """Putting new inputs in the place of a target's data."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from numpyro_bnn._src.model import rows
-from numpyro_bnn._src.model.call import Arguments, check_signature, signature_of
+from numpyro_bnn._src.model.call import Arguments, Call, check_signature, signature_of
 from numpyro_bnn._src.model.checks.data import check_data
 from numpyro_bnn._src.model.checks.indices import check_indices
 from numpyro_bnn._src.model.checks.precision import warn_of_rounding
+from numpyro_bnn._src.model.derived.padded import padding_of
 from numpyro_bnn._src.model.encoding import EncodedModel
 from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.minibatches import try_minibatched
-from numpyro_bnn._src.model.sites import Site, Structure, inspect_arguments
+from numpyro_bnn._src.model.sites import Inspection, Site, Structure, inspect_arguments
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.model.tempering import as_names
 from numpyro_bnn._src.posterior.evaluation.forward import Forward, on_training_data
@@ -28,7 +30,10 @@ from numpyro_bnn._src.posterior.inputs.extension import (
     named_sites,
     with_room_for_indices,
 )
+from numpyro_bnn._src.runtime.compiled import signature
 from numpyro_bnn._src.types import Model
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -82,10 +87,10 @@ def bind_inputs(
     labels = (chosen.source,) if chosen.source else ()
     args, kwargs = without_labels(model, args, dict(kwargs or {}), sources)
     columns, enumerates = dict(target.columns), target.call.enumerates
-    arguments = Arguments(model, args, kwargs, columns, target.as_given, enumerates=enumerates)
+    arguments = Arguments(model, args, kwargs, columns, given_call(target), enumerates=enumerates)
     optional = tuple(alias for name in fitted.names("observed") for alias in aliases(fitted, name))
     inspection, sizes = with_room_for_indices(
-        lambda sizes: inspect_arguments(arguments, sizes, fresh, optional),
+        lambda sizes: _inspected(target, arguments, sizes, fresh, optional),
         plate_sizes(target, arguments, labels),
         (*extend, *resample),
         fitted,
@@ -110,6 +115,35 @@ def bind_inputs(
     warn_of_rounding({n: x for n, x in arguments.data.items() if n not in labels}, inspection)
     check_indices(inspection, [chosen.name])
     return Inputs(forward, chosen, doubtful)
+
+
+def given_call(target: Target) -> Call | None:
+    """`Target.as_given`, on padded rows if the model allows that."""
+    padding = target.as_given and padding_of(target)
+    return padding.call if padding else target.as_given
+
+
+def remembered(target: Target, key: Hashable, find: Callable[[], T]) -> T:
+    """What ``find`` has given before for a `retraced` target, whose model has not changed since."""
+    return target.memo.recall(key, find) if "snapshot" in target.memo else find()
+
+
+def _inspected(
+    target: Target, arguments: Arguments, sizes: Mapping[str, int], *sites: tuple[str, ...]
+) -> Inspection:
+    """`inspect_arguments`, which traces the model once for each shape of its inputs."""
+    call, found = arguments.call(arguments.traceable), list[Inspection]()
+
+    def without_data() -> Inspection | None:
+        found.append(own := inspect_arguments(arguments, sizes, *sites))
+        is_traced = own.call.arrays.keys() == call.arrays.keys() and not own.call.raw
+        return replace(own, call=replace(own.call, arrays={})) if is_traced else None
+
+    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(call)):
+        known = remembered(target, (signature(call), *sizes.items(), sites), without_data)
+        if known is not None:
+            return replace(known, call=call.like(known.call))
+    return found[0] if found else inspect_arguments(arguments, sizes, *sites)
 
 
 def aliases(structure: Structure, name: str) -> tuple[str, ...]:

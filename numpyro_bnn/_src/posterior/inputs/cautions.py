@@ -153,7 +153,7 @@ def _of_rows(target: Target, inputs: Inputs, name: str) -> str | None:
     old, new = target.call.data, inputs.forward.call.data
     if all(_is_same(x, old[n]) for n, x in new.items() if n in old):
         return None
-    cause = _remembered(target, ("interaction", name), lambda: _interaction(target, name))
+    cause = interaction(target, name)
     return cause and (
         f"The prediction of site {name!r} for a row depends on the other rows that are passed with "
         f"it, through {cause}. Unless that is meant, as in a series, compute it once from the "
@@ -162,12 +162,19 @@ def _of_rows(target: Target, inputs: Inputs, name: str) -> str | None:
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    is_small = isinstance(first, np.ndarray | jax.Array) and np.shape(first) == np.shape(second)
+    is_small = all(
+        isinstance(x, np.ndarray | jax.Array) and not isinstance(x, jax.core.Tracer)
+        for x in (first, second)
+    )
     return first is second or (is_small and np.array_equal(first, second))
 
 
-def _interaction(target: Target, name: str) -> str | None:
+def interaction(target: Target, name: str) -> str | None:
     """What makes a row of the site depend on other rows, if the program shows anything."""
+    return _remembered(target, ("interaction", name), partial(_interaction, target, name))
+
+
+def _interaction(target: Target, name: str) -> str | None:
     sets = rows.row_sets(target.call, target.structure)
 
     def predicted(row_set: rows.RowSet, chosen: Any, call: Call, position: Position) -> Any:
@@ -218,6 +225,8 @@ def _of_defaults(target: Target, name: str, count: int, kwargs: Mapping[str, Any
 
 def _is_default(value: Any, default: Any) -> bool:
     if isinstance(default, float) and isinstance(value, jax.Array) and not value.ndim:
+        if isinstance(value, jax.core.Tracer):
+            return True
         return bool(np.asarray(default, value.dtype) == np.asarray(value))
     return value is None or value is default
 

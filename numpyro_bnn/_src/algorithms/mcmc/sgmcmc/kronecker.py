@@ -261,5 +261,5 @@ def kronecker_method(settings: KroneckerSampler, budget: Budget, otherwise: Meth
         with threadpool_limits(1, "blas"):
             return run_chains("sghmc", sampler, schedule, target, rng_key, runner)
 
-    algorithm = Algorithm(run, partial(run, divisor=2), samples_scales=True)
+    algorithm = Algorithm(run, partial(run, divisor=2), samples_scales=True, takes_padding=True)
     return replace(otherwise, run=algorithm, admits=("noise",))

@@ -7,6 +7,7 @@ e; both are fixed afterwards, so no correction term is needed.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -34,7 +35,9 @@ _SMALL = 64  # Up to this many values: a dense preconditioner, and control varia
 _STIFFNESS = 0.4  # The step size times the largest curvature. The chain is stable below 2.
 _NONLINEARITY = 50.0  # The excess variance from a nonlinear gradient, over that from equal noise.
 _ADAM_SHARE = 0.4  # Of warm-up, which Adam takes to reach a mode.
-_TUNINGS = 16  # Evenly spaced over the rest of warm-up.
+_TUNINGS = 16  # Evenly spaced over the rest of warm-up, and each with as many probes.
+_LARGE, _STEPS_A_TUNING = 10_000, 150  # With more values, each takes so many steps of warm-up.
+_FEWEST_TUNINGS, _FEWEST_PROBES = 3, 4
 _BLOCK = 100  # The most steps whose noise is drawn together, and that are undone together.
 _FIRST_BALANCINGS = 5  # The first tuning starts from a guess, so it takes several steps,
 _FIRST_DAMPING, _DAMPING = 0.8, 0.4  # and lets the preconditioner grow faster than later ones do.
@@ -202,16 +205,18 @@ class LangevinSampler:
         if callable(self.step_size):
             state = state._replace(step_size=jnp.asarray(self._given_step(state.i), float))
         first = int(_ADAM_SHARE * num_warmup) if self.warm_start else 0
-        interval = max((num_warmup - first) // _TUNINGS, 1)
+        tunings = self._count_tunings(target, num_warmup)
+        interval = max((num_warmup - first) // tunings, 1)
         # The curvature changes fastest just after Adam, while the chain spreads from the mode.
         since = i - first
-        is_due = (since % interval == 0) | (since & (since - 1) == 0)
+        is_due = (since % interval == 0) & (since < tunings * interval)
+        if tunings == _TUNINGS:
+            is_due = (since % interval == 0) | (since & (since - 1) == 0)
+        tune = partial(self._tune, target, tune_key, i == first, max(tunings, _FEWEST_PROBES))
         is_due = (since == 0) | (is_due & (i < num_warmup))
 
         def sample(state: LangevinState) -> LangevinState:
-            state = jax.lax.cond(
-                is_due, lambda s: self._tune(target, s, tune_key, i == first), lambda s: s, state
-            )
+            state = jax.lax.cond(is_due, tune, lambda s: s, state)
             if self.step_size is None and target.layout.size <= _SMALL:
                 state = jax.lax.cond(
                     i < num_warmup,
@@ -234,6 +239,12 @@ class LangevinSampler:
             state = state._replace(center=center)
         return state._replace(i=state.i + 1)
 
+    def _count_tunings(self, target: Target, num_warmup: int) -> int:
+        """Also the number of probes in each. A large model's short run would be mostly tuning."""
+        if target.layout.size <= _LARGE:
+            return _TUNINGS
+        return min(max(num_warmup * self._length // _STEPS_A_TUNING, _FEWEST_TUNINGS), _TUNINGS)
+
     def _batches(self, target: Target, state: LangevinState) -> Batch:
         steps = state.i * self._length + jnp.arange(self._length)
         return jax.vmap(target.draw_batch, (None, 0))(state.batch_key, steps)
@@ -248,7 +259,12 @@ class LangevinSampler:
         return state._replace(z=z, last_stable=z, moments=moments, minibatch_energy=energy)
 
     def _tune(
-        self, target: Target, state: LangevinState, rng_key: jax.Array, is_first: jax.Array
+        self,
+        target: Target,
+        rng_key: jax.Array,
+        is_first: jax.Array,
+        probes: int,
+        state: LangevinState,
     ) -> LangevinState:
         balance_key, measure_key = noise.subkeys(rng_key, 2)
         latent, root = diffusion.latent(target, state.z), state.root
@@ -257,7 +273,7 @@ class LangevinSampler:
         def balance(turn: jax.Array, root: Root) -> Root:
             key = noise.subkey(balance_key, turn)
             damping = jnp.where(is_first, _FIRST_DAMPING, _DAMPING)
-            return preconditioner.balance(gradients, root, latent, key, damping)
+            return preconditioner.balance(gradients, root, latent, key, damping, probes)
 
         if self.precondition:
             root = jax.lax.fori_loop(0, jnp.where(is_first, _FIRST_BALANCINGS, 1), balance, root)
@@ -265,7 +281,7 @@ class LangevinSampler:
             point = state.z | state.center
             control = ControlVariate(point, jax.grad(target.energy)(point))
             state = state._replace(control_variate=control)
-        limits = preconditioner.measure(gradients, root, latent, state.center, measure_key)
+        limits = preconditioner.measure(gradients, root, latent, state.center, measure_key, probes)
         step_size = self._step_size(state.step_size, state.shrinkage, limits, is_first)
         return state._replace(
             root=root,

@@ -6,6 +6,7 @@ from numpyro_bnn._src.algorithms.mcmc.sampler import init_chains, step_chains
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.langevin import LangevinSampler, LangevinState
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.runtime.loop import iterate
+from numpyro_bnn._src.runtime.noise import split
 from numpyro_bnn._src.runtime.runner import Runner
 
 _STEPS_EACH = 20  # The gradient steps in one transition.
@@ -25,7 +26,7 @@ def fit_params(target: Target, rng_key: jax.Array, runner: Runner) -> Target:
     """The target with any ``param`` sites set by stochastic EM on a Langevin chain."""
     if not target.fitted_params:
         return target
-    init_key, chain_key = jax.random.split(rng_key)
+    init_key, chain_key = split(rng_key, 2)
     sampler = LangevinSampler(_STEPS_EACH, learns_params=True)
     is_cheap = target.layout.size <= _CHEAP_SIZE
     count = _LONG_RUN if is_cheap else max(_SHORT_RUN, int(target.batches_per_epoch))

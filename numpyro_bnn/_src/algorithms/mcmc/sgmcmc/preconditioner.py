@@ -2,7 +2,8 @@
 
 The preconditioner is M = L L'. Its root L is a matrix for a small model, and otherwise a number for
 each value or for each site. Tuning drives each row of L' H L, for the Hessian H, towards unit
-length, so that a step size means the same on any model.
+length, so that a step size means the same on any model. Each estimate is an average over some
+``probes``: random directions or minibatches.
 """
 
 from collections.abc import Callable
@@ -23,7 +24,6 @@ Precondition = bool | Literal["layer", "value"]
 #: L: a matrix, or by site either one number or a number for each value.
 Root = jax.Array | Position
 
-_PROBES = 16  # The random directions or minibatches over which an estimate is averaged.
 _MAX_CHANGE = 30.0  # The largest factor by which one step of `balance` may change a scale.
 
 
@@ -54,7 +54,12 @@ def _responses(
 
 
 def balance(
-    gradients: Gradients, root: Root, z: Position, rng_key: jax.Array, damping: ArrayLike
+    gradients: Gradients,
+    root: Root,
+    z: Position,
+    rng_key: jax.Array,
+    damping: ArrayLike,
+    probes: int,
 ) -> Root:
     """One step of L towards balance.
 
@@ -80,10 +85,10 @@ def balance(
             ), None
 
         zeros = jax.tree.map(jnp.zeros_like, root)
-        total, _ = jax.lax.scan(add, zeros, subkeys(rng_key, _PROBES))
-        return jax.tree.map(lambda x, t: x * factor(jnp.sqrt(t / _PROBES)), root, total)
+        total, _ = jax.lax.scan(add, zeros, subkeys(rng_key, probes))
+        return jax.tree.map(lambda x, t: x * factor(jnp.sqrt(t / probes)), root, total)
 
-    count = 4 * layout.size + _PROBES
+    count = 4 * layout.size + probes
     rows = jax.lax.map(lambda key: layout.ravel(response(key)), subkeys(rng_key, count))
     usable = jnp.all(jnp.abs(rows) < 1e15)
     _, lengths, axes = jnp.linalg.svd(
@@ -107,7 +112,12 @@ class Limits(NamedTuple):
 
 
 def measure(
-    gradients: Gradients, root: Root, z: Position, center: Position | None, rng_key: jax.Array
+    gradients: Gradients,
+    root: Root,
+    z: Position,
+    center: Position | None,
+    rng_key: jax.Array,
+    probes: int,
 ) -> Limits:
     """Measures both limits in one power iteration.
 
@@ -129,13 +139,13 @@ def measure(
         return changes[0], (optax.tree.norm(changes[0]), layout_of(z).ravel(noisy))
 
     start = signs_like(start_key, z)
-    lengths, samples = jax.lax.scan(iteration, start, jnp.arange(2 * _PROBES))[1]
+    lengths, samples = jax.lax.scan(iteration, start, jnp.arange(2 * probes))[1]
     noise = (samples[::2] - samples[1::2]) / 2**0.5
     gram = jnp.matmul(noise, noise.T, precision="highest")
     trace = jnp.mean(jnp.diag(gram)) + 1e-20
     # The mean squared product of two independent draws is the trace of the squared covariance.
-    products = jnp.sum((gram / trace) ** 2 * (1 - jnp.eye(_PROBES))) / (_PROBES * (_PROBES - 1))
-    return Limits(jnp.sqrt(jnp.mean(lengths[_PROBES // 2 :] ** 2)), trace * products)
+    products = jnp.sum((gram / trace) ** 2 * (1 - jnp.eye(probes))) / (probes * (probes - 1))
+    return Limits(jnp.sqrt(jnp.mean(lengths[probes // 2 :] ** 2)), trace * products)
 
 
 def nonlinearity(

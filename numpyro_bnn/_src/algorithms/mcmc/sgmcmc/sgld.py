@@ -157,7 +157,8 @@ def langevin_method(name: str, settings: LangevinSampler, budget: Budget) -> Met
         sampler = replace(settings, steps_per_sample=schedule.steps_per_sample)
         return run_chains(name, sampler, schedule, target, rng_key, runner)
 
-    return Method(name, Algorithm(run, partial(run, divisor=2)), admits=STOCHASTIC)
+    algorithm = Algorithm(run, partial(run, divisor=2), takes_padding=True)
+    return Method(name, algorithm, admits=STOCHASTIC)
 
 
 class LangevinKernel(TargetKernel):

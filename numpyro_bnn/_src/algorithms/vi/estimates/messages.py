@@ -5,10 +5,8 @@ with signs from a folded Hadamard matrix, so that any product of up to three coo
 averages to its exact expectation. A discrete site inside plates is summed over. Any other is drawn.
 """
 
-import functools
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -24,14 +22,13 @@ from numpyro_bnn._src.algorithms.vi.families.plan import Plan, SitePlan
 from numpyro_bnn._src.algorithms.vi.parts import Block, Estimate, Estimator, Q, View
 from numpyro_bnn._src.distributions.factors.base import DirectionFn
 from numpyro_bnn._src.model.errors import ModelError
-from numpyro_bnn._src.model.target import Target, gradient_cost
+from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.options import check_count
-from numpyro_bnn._src.runtime.compiled import compiled
+from numpyro_bnn._src.runtime.compiled import compiled_for_one_run
 from numpyro_bnn._src.runtime.noise import normal_like, subkey
 from numpyro_bnn._src.types import Array, Position, PyTree
 
 _IMPOSSIBLE = -1e10  # Stands for log 0 in a sum over classes, where it may meet a weight of 0.
-_BRIEF = 1e7  # Up to this `gradient_cost` of all its runs, a trial's time goes into its compile.
 _SAME = 5e-3  # In standard deviations: how far two messages of a conjugate site may differ.
 
 
@@ -220,18 +217,7 @@ def _flips(plan: Plan, view: View, design: _Design, site: SitePlan) -> jax.Array
     return jnp.maximum(each, _IMPOSSIBLE).reshape(*shape, site.classes)
 
 
-def _trial(fn: Callable[[Plan, Target], jax.Array]) -> Callable[[Plan, Target], jax.Array]:
-    """Compiles a function that runs once in a fit, without optimisation if the model is small."""
-    brief, long = compiled(fn, optimize=False), compiled(fn)
-
-    @functools.wraps(fn)
-    def wrapper(plan: Plan, target: Target) -> jax.Array:
-        return (brief if plan.runs * gradient_cost(target) <= _BRIEF else long)(plan, target)
-
-    return wrapper
-
-
-@_trial
+@compiled_for_one_run
 def _dependence_on_own_factor(plan: Plan, target: Target) -> jax.Array:
     """By site: how many standard deviations apart its updates from two unlike factors end.
 
@@ -279,7 +265,7 @@ def _without_sums(plan: Plan) -> Plan:
     return replace(plan, sites=tuple(sites))
 
 
-@_trial
+@compiled_for_one_run
 def _adds_up(plan: Plan, target: Target) -> jax.Array:
     """Whether the sum is right at mixed classes, as it is if no row reads another's class."""
     rng_key, rng = jax.random.key(0), np.random.default_rng(0)

@@ -35,7 +35,7 @@ from numpyro_bnn._src.posterior.evaluation.chunks import Positions
 from numpyro_bnn._src.posterior.findings import Findings
 from numpyro_bnn._src.posterior.record import Record
 from numpyro_bnn._src.runtime.compiled import compiled
-from numpyro_bnn._src.runtime.noise import subkeys
+from numpyro_bnn._src.runtime.noise import split, subkeys
 from numpyro_bnn._src.types import Array
 
 _TOLERANCE = 0.25  # The root mean square over a site at which either statistic is reported.
@@ -138,7 +138,7 @@ def stationarity(
     """`_group_mean` by group, with components on a last axis, scaled so that an RMS weighs them."""
     parts: Any = fitted.components if isinstance(fitted, Mixture) else (fitted,)
     weights = fitted.weights if isinstance(fitted, Mixture) else (1.0,)
-    (draw_key, *keys), found = jax.random.split(rng_key, 1 + _GROUPS), []
+    (draw_key, *keys), found = split(rng_key, 1 + _GROUPS), []
     target, each = _with_cheap_rows(target), count // _GROUPS
     for part, weight in zip(parts, weights, strict=True):
         mean, own = part.mean, fitted if isinstance(part, Gaussian) else None

@@ -1,0 +1,1 @@
+"""A posterior as a pure function of its model's inputs."""

@@ -1,0 +1,177 @@
+"""`Predictor`: a posterior's predictions as a pure function."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numpyro_bnn._src.model.arguments import arrays, frames
+from numpyro_bnn._src.model.base import Start
+from numpyro_bnn._src.model.call import positional_names
+from numpyro_bnn._src.model.checks.data import non_finite_error
+from numpyro_bnn._src.model.derived.padded import padding_of
+from numpyro_bnn._src.model.derived.rescaled import original
+from numpyro_bnn._src.model.encoding import EncodedModel
+from numpyro_bnn._src.model.errors import ModelError
+from numpyro_bnn._src.model.target import Target
+from numpyro_bnn._src.options import check_count
+from numpyro_bnn._src.posterior.base import BasePosterior
+from numpyro_bnn._src.posterior.evaluation.forward import Forward
+from numpyro_bnn._src.posterior.inputs.binding import bind_inputs, choose_site, local_latents
+from numpyro_bnn._src.posterior.inputs.cautions import interaction, warn_of_inputs, without_noise
+from numpyro_bnn._src.posterior.members import shares
+from numpyro_bnn._src.posterior.predictor.functions import Functions, functions_of
+from numpyro_bnn._src.posterior.predictor.moments import Moments, moments_of
+from numpyro_bnn._src.runtime.compiled import compiled
+from numpyro_bnn._src.runtime.sources import Absent
+
+_NO_DATA = "A predictor holds no training rows. Give it the model's inputs."
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Predictor:
+    """The predictions of a posterior as a pure function. Get one from `Posterior.predictor`.
+
+    It is a pytree of its draws, and holds no training data but what a GP is conditioned on. Pass
+    it to a jitted function as an argument, and that function is compiled once for all the
+    predictors of one model, even if their training data has grown by a few rows.
+
+    Attributes:
+        site: The name of the predicted site.
+    """
+
+    _target: Target
+    _functions: tuple[Functions, ...]
+    site: str = field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        return f"Predictor({self.site!r}, {self.num_samples:,} draws)"
+
+    @property
+    def num_samples(self) -> int:
+        """The number of draws."""
+        return sum(len(x.draws.stacked[0]) for x in self._functions)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Moments:
+        """Predicts the site.
+
+        Inputs that are not traced get the checks of `Posterior.predict`. For ``jax.export``, the
+        number of rows may be symbolic.
+
+        Args:
+            *args: The model's arguments, with the rows first. Labels may be left out.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The mean and the spread of the prediction, and the mean under each draw.
+        """
+        if not args and not kwargs:
+            raise ValueError(_NO_DATA)
+        leaves, target = jax.tree.leaves((args, kwargs)), self._target
+        if any(map(_has_symbolic_rows, leaves)):
+            return self._row_by_row(args, kwargs)
+        if isinstance(target.call.model, EncodedModel) and _is_concrete(leaves[0]):
+            return _traced(self, args, kwargs)  # It may be a matrix from `encode`.
+        target.memo.setdefault("snapshot", None)  # As under `jit`, a trace is made once and kept.
+        inputs = bind_inputs(target, args, kwargs, self.site)
+        warn_of_inputs(target, inputs, args, kwargs)
+        inputs = without_noise(target, inputs)
+        call = replace(inputs.forward.call, given=None, frozen=target.call.frozen)
+        forward = replace(inputs.forward, call=call, params={}, fitted=None, noise="shared")
+        found = _moments(self._functions, forward, inputs.site.name, inputs.site.shape)
+        if inputs.doubtful and _is_concrete(found.mean) and np.isnan(found.mean).any():
+            raise non_finite_error(*next(iter(inputs.doubtful.items())))
+        return found
+
+    def encode(self, x: Any) -> jax.Array:
+        """Turns a table into the array of numbers that this predictor takes under ``jit``.
+
+        Args:
+            x: The model's first argument, in any form that `Posterior.predict` takes.
+
+        Returns:
+            Its columns in the order of the fit. If a ready-made model was built with text or dates,
+            the columns are instead the features that ``model.inputs.features`` names.
+        """
+        model = original(self._target.call.model)
+        if isinstance(model, EncodedModel):
+            return jnp.asarray(model.as_numbers(x), float)
+        [name] = positional_names(model, 1)
+        return jnp.asarray(
+            arrays.to_array(frames.matched({name: x}, dict(self._target.columns))[name])
+        )
+
+    def _row_by_row(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Moments:
+        """A model takes ``len(x)``, which a symbolic number of rows does not have."""
+        if cause := interaction(self._target, self.site):
+            raise ModelError(
+                f"A row of site {self.site!r} depends on the others through {cause}, so their "
+                "number cannot be symbolic. Export the predictor for a fixed number of rows."
+            )
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        by_row = {i: x[:, None] for i, x in enumerate(leaves) if _has_symbolic_rows(x)}
+
+        def one(row: dict[int, jax.Array]) -> Moments:
+            args, kwargs = tree.unflatten([row.get(i, x) for i, x in enumerate(leaves)])
+            found = self(*args, **kwargs)
+            return Moments({n: x.squeeze(int(n == "means")) for n, x in found.items()})
+
+        found = jax.vmap(one)(by_row)
+        return Moments({**found, "means": found.means.swapaxes(0, 1)})
+
+
+def _is_concrete(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+
+
+def _has_symbolic_rows(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer) and x.ndim > 0 and jax.export.is_symbolic_dim(x.shape[0])
+
+
+@compiled
+def _traced(predictor: Predictor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Moments:
+    return predictor(*args, **kwargs)
+
+
+@compiled
+def _moments(
+    functions: tuple[Functions, ...], forward: Forward, site: str, shape: tuple[int, ...]
+) -> Moments:
+    return moments_of([each.distributions(forward, site) for each in functions], shape)
+
+
+def predictor_of(
+    posterior: BasePosterior, rng_key: jax.Array, num_samples: int | None, site: str | None
+) -> Predictor:
+    """See `Posterior.predictor`."""
+    check_count("num_samples", num_samples, optional=True)
+    target, chosen = posterior.target, choose_site(posterior.target.structure, site)
+    if local := [x for x in local_latents(target) if not target.structure.by_name[x].process]:
+        raise ModelError(
+            f"Site {local[0]!r} has a latent value for each training row, so a draw is no function "
+            f"of the inputs. Use `predict` with `resample={local[0]!r}`."
+        )
+    if num_samples is None and target.structure.processes():
+        num_samples = posterior._count_draws(is_random=True)
+    parts = shares(posterior, rng_key, num_samples)
+    functions = tuple(functions_of(part, chosen, len(parts)) for part in parts)
+    return Predictor(_without_data(target), functions, chosen.name)
+
+
+def _without_data(target: Target) -> Target:
+    """All that reading new inputs takes, and nothing that changes with a few more rows."""
+    padding = padding_of(target)
+    call, structure = padding.unmasked if padding else (target.call, target.structure)
+    sources = {site.source for site in structure.sites}
+    size = max(map(len, call.data.values()), default=0)
+    absent = {
+        name: Absent(x.shape, x.dtype, _NO_DATA)
+        for name, x in call.data.items()
+        if name in call.arrays and (len(x) == size or name in sources)
+    }
+    call = replace(call, arrays=call.arrays | absent)
+    unused: dict[str, Any] = {"start": Start({}), "batching": None, "earlier": None}
+    return replace(target, call=call, structure=structure, **unused)
