@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -32,7 +33,8 @@ class Layout:
 
     def ravel(self, position: Position) -> jax.Array:
         """Joins the sites of one position."""
-        return jnp.concatenate([jnp.ravel(position[name]) for name in self.names] or [jnp.zeros(0)])
+        parts = [position[name] for name in self.names]
+        return _joined(parts) if parts else jnp.zeros(0)
 
     def unravel(self, vector: Any) -> Position:
         """Splits the last axis of a NumPy or JAX array into sites."""
@@ -50,6 +52,11 @@ class Layout:
         """The places in the vector of ``self.select(names)``."""
         parts = [np.arange(s.start, s.stop) for name, s in self.slices.items() if name in names]
         return np.concatenate(parts or [np.zeros(0, int)])
+
+
+@partial(jax.jit, inline=True)  # On the host it is then one program, and not one for each site.
+def _joined(parts: list[Any]) -> jax.Array:
+    return jnp.concatenate([jnp.ravel(x) for x in parts])
 
 
 def layout_of(position: Position) -> Layout:

@@ -28,6 +28,7 @@ _ByWeight = dict[str, tuple[jax.Array, ...]]
 
 _WIDEST = 8192  # Inputs or outputs. A factor holds the square of that.
 _BYTES_AN_ENTRY = 32  # Of a factor: its sum and its eigenvectors, on the device and in float64.
+_HALVED = 256
 _EXACT_OUTPUTS = 32  # Of one row. Each takes a backward pass; more may share random ones.
 _LEAST_PROBES = 8  # The fewest random backward passes, however many rows there are.
 _DRAWS_AN_OUTPUT = 200  # Of a layer. With fewer random gradients, G's eigenvalues are spread out.
@@ -108,6 +109,15 @@ def _share_of_rows(target: Target, batch: Batch) -> float:
     return len(batch[name]) / size
 
 
+def _gram(x: jax.Array) -> jax.Array:
+    """x' x. If that is large, one of the two equal corners is copied."""
+    if x.shape[1] < _HALVED:
+        return x.T @ x
+    left, right = jnp.array_split(x, 2, axis=1)
+    corner = left.T @ right
+    return jnp.block([[left.T @ left, corner], [corner.T, right.T @ right]])
+
+
 @compiled
 def _sums(
     local: Local, layers: tuple[Layer, ...], others: tuple[str, ...]
@@ -125,7 +135,7 @@ def _sums(
                 pull(cotangent(subkey(rng_key), number)),
             )
             return {
-                name: (totals[name][0] + g.T @ g, totals[name][1] | jnp.any(g != 0, axis=1))
+                name: (totals[name][0] + _gram(g), totals[name][1] | jnp.any(g != 0, axis=1))
                 for name, g in of_outputs.items()
             }, {name: squares[name] + g**2 for name, g in of_others.items()}
 
@@ -138,7 +148,7 @@ def _sums(
         sums: _ByWeight = {}
         for name, (outputs, counts) in totals.items():
             a = jnp.where(counts[:, None], inputs[name], 0.0)  # A masked row is left out.
-            sums[name] = a.T @ a / len(a), counts.mean(dtype=float), outputs
+            sums[name] = _gram(a) / len(a), counts.mean(dtype=float), outputs
         return sums, squares
 
     with jax.default_matmul_precision("highest"):

@@ -24,10 +24,11 @@ from numpyro_bnn._src.fit.warning import warn_if_unobserved, warn_of_faults
 from numpyro_bnn._src.model.checks.training import STOCHASTIC, admitted
 from numpyro_bnn._src.model.derived.padded import unpadded
 from numpyro_bnn._src.model.minibatches import for_mesh
-from numpyro_bnn._src.model.target import Reading, Target, read_model
+from numpyro_bnn._src.model.target import Reading, Target, has_small_kernels, read_model
 from numpyro_bnn._src.options import as_key, check_count, check_positive
 from numpyro_bnn._src.posterior import Posterior
 from numpyro_bnn._src.posterior.posterior import with_record
+from numpyro_bnn._src.runtime import backend
 from numpyro_bnn._src.runtime.interrupts import Interrupted
 from numpyro_bnn._src.runtime.noise import fold_in
 from numpyro_bnn._src.runtime.runner import Runner, running
@@ -145,7 +146,8 @@ def fit(
         kwargs, batch_size = {**(model_kwargs or {}), **named}, batch_size or size
     with running(progress_bar, mesh, checkpoint) as runner:
         is_ours = method is None and temperature is _ONE
-        reading = _read(model, args, kwargs, method, batch_size, **options)
+        borrows = mesh is None and loader is None and not (method and method.full_batch)
+        reading = _read(model, args, kwargs, method, batch_size, borrows=borrows, **options)
         own_rows, restore = reading.target, partial(without_padding, reading.target)
         if loader is None and (method is None or takes_padding(method)):
             reading, batch_size = with_padding(reading, batch_size, splits_rows=searches)
@@ -163,7 +165,8 @@ def fit(
         warn_if_unobserved(target)
         own = runner_for(runner, method, target, rng_key, prior_scale, searches)
         work = planned(method, target, prior_scale, searches, rng_key, own)
-        posterior = restore(unless_interrupted(work))
+        with backend.one_blas_thread(has_small_kernels(target)):
+            posterior = restore(unless_interrupted(work))
     warn_of_faults(posterior)
     return posterior
 

@@ -108,9 +108,9 @@ def random_features(kernel: Any, origin: jax.Array, rng_key: jax.Array, count: i
         origin = kernel.select(Points(origin[None])).value[0]
         return _Selected(kernel, random_features(kernel.kernel, origin, rng_key, count))
     if kind is kernels.Constant:
-        return _Levels(jnp.sqrt(kernel.variance) * _signs(own(0), (count,)))
+        return _Levels(jnp.sqrt(kernel.variance) * signs(own(0), (count,)))
     if kind is kernels.Linear:
-        slopes = _signs(own(0), (count, width)) * jnp.sqrt(kernel.variance)
+        slopes = signs(own(0), (count, width)) * jnp.sqrt(kernel.variance)
         return _Lines(jnp.asarray(kernel.center), slopes.T)
     if kind is kernels.Periodic:
         lengthscale = jnp.tile(kernel.lengthscale * jnp.ones(width), 2)
@@ -143,7 +143,8 @@ def uniform(rng_key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return ((hashing.words(rng_key, shape) >> 9).astype(float) + 0.5) / 2**23
 
 
-def _signs(rng_key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def signs(rng_key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Likewise, values of -1 and 1."""
     return jnp.sign(uniform(rng_key, shape) - 0.5)
 
 

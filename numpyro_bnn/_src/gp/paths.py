@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from numpyro_bnn._src.gp import cholesky, kernels
-from numpyro_bnn._src.gp.features import normal, random_features, uniform
+from numpyro_bnn._src.gp.features import normal, random_features, signs, uniform
 from numpyro_bnn._src.gp.sites import check_features
 from numpyro_bnn._src.model.processes.messages import Context, FunctionKeys
 from numpyro_bnn._src.runtime.noise import subkey
@@ -39,7 +39,8 @@ class _Prior(NamedTuple):
     @classmethod
     def drawn(cls, kernel: Any, given: Any, keys: FunctionKeys, count: int) -> "_Prior":
         key = subkey(keys.own if keys.shared is None else keys.shared, 0)
-        weights = normal(subkey(keys.own, 1), (count, *given.shape[1:])) * keys.sign / count**0.5
+        draw = normal if keys.shared is None else signs  # So many signs add up to a normal.
+        weights = draw(subkey(keys.own, 1), (count, *given.shape[1:])) * keys.sign / count**0.5
         return cls(random_features(kernel, _flat(given.inputs)[0], key, count), weights)
 
     def __call__(self, x: Any) -> jax.Array:

@@ -161,7 +161,7 @@ def _walk(
     def read(var: Any) -> Known | None:
         return known.get(var) if _is_var(var) else _constant(var.val)
 
-    for eqn in jaxpr.eqns:
+    for eqn in live_equations(jaxpr):
         name, given = eqn.primitive.name, list(map(read, eqn.invars))
         if not any(given) and given and name not in CALLS:
             continue

@@ -19,7 +19,7 @@ from numpyro_bnn._src.model.weighting.rows import mask_rows
 from numpyro_bnn._src.runtime import backend, sources
 from numpyro_bnn._src.runtime.compiled import Static, is_numeric
 from numpyro_bnn._src.runtime.fingerprint import fingerprint
-from numpyro_bnn._src.runtime.sources import Rows
+from numpyro_bnn._src.runtime.sources import Borrowed, Rows
 from numpyro_bnn._src.types import Model
 
 MODEL = "<model>"
@@ -112,8 +112,14 @@ class Call:
 
     @property
     def sources(self) -> dict[str, Rows]:
-        """The arguments that are `Rows`."""
-        return {name: x for name, x in self.data.items() if isinstance(x, Rows)}
+        """The arguments that are `Rows`, and are not in the memory of one device."""
+        held = self.data.items()
+        return {n: x for n, x in held if isinstance(x, Rows) and not isinstance(x, Borrowed)}
+
+    @property
+    def borrowed(self) -> dict[str, Borrowed]:
+        """Those that share their memory with the user's arrays."""
+        return {name: x for name, x in self.arrays.items() if isinstance(x, Borrowed)}
 
     def with_sources(self, fn: Callable[[Rows], Any]) -> "Call":
         """The call with ``fn`` of each `Rows` in its place."""
@@ -143,6 +149,7 @@ class Arguments:
         encoded: Whether they are those of an earlier call, whose labels have been checked and which
             an `EncodedModel` has translated.
         enumerates: As for `Call`.
+        borrows: Whether a large array is `Borrowed` and not copied.
     """
 
     def __init__(
@@ -155,6 +162,7 @@ class Arguments:
         *,
         encoded: bool = False,
         enumerates: bool = False,
+        borrows: bool = False,
     ) -> None:
         if not callable(model):
             raise ValueError(f"`model` must be a NumPyro model function, got {type(model)}.")
@@ -180,6 +188,7 @@ class Arguments:
         self._clean = {name: arrays.to_array(leaf) for name, leaf in self._given.items()}
         self._sources = tuple(name for name, x in self._clean.items() if isinstance(x, Rows))
         self._padded: Call | None = None
+        self._borrows = borrows
         self.traceable = tuple(
             name for name, leaf in self._clean.items() if is_numeric(leaf) or name in self._sources
         )
@@ -214,8 +223,12 @@ class Arguments:
         The others are passed as arrays if they can be, or as they were given if ``raw``.
         """
         rest, traced = self._given if raw else self._clean, (*traced, *self._sources)
+        held = {name: self._clean[name] for name in traced}
+        held |= {
+            name: Borrowed.of(x) for name, x in self.data.items() if name in held and self._borrows
+        }
         call = Call(
-            arrays={name: _to_device(self._clean[name]) for name in traced},
+            arrays={name: _to_device(x) for name, x in held.items()},
             names=tuple(self._given),
             fixed=tuple((name, Static(x)) for name, x in rest.items() if name not in traced),
             treedef=self._treedef,

@@ -17,6 +17,7 @@ from numpyro_bnn._src.model.derived.rescaled import original
 from numpyro_bnn._src.model.encoding import EncodedModel
 from numpyro_bnn._src.model.families import parameters, unwrap
 from numpyro_bnn._src.model.processes.bases import kernel_sites
+from numpyro_bnn._src.model.rows.sets import once
 from numpyro_bnn._src.model.target import Target, moves, position_shapes
 
 
@@ -31,7 +32,11 @@ def prior_scale_sites(target: Target) -> tuple[str, ...]:
     The joint density grows without bound as such a scale and the values under it shrink together,
     so no optimiser may move them freely. The hyperparameters of a whitened GP are such sites too.
     """
+    key = "prior scale sites", tuple(target.params), target.frozen
+    return once(target.call, target.structure, key, partial(_prior_scale_sites, target))
 
+
+def _prior_scale_sites(target: Target) -> tuple[str, ...]:
     def widths(skipped: str | None, terms: dict[str, Term]) -> list[Any]:
         return [
             w for name in target.layout.names if name != skipped for w in _widths(terms[name].fn)
@@ -65,7 +70,13 @@ def is_network(target: Target, params: bool = False) -> bool:
     hints = [site.is_network for site in target.structure.sites if site.is_network is not None]
     if hints:
         return any(hints)
-    return has_hidden_layer(jax.make_jaxpr(target.energy)(position_shapes(target, params)).jaxpr)
+
+    def find() -> bool:
+        shapes = position_shapes(target, params)
+        return has_hidden_layer(jax.make_jaxpr(target.energy)(shapes).jaxpr)
+
+    key = "is network", params and (*target.params, target.frozen), target.earlier is None
+    return once(target.call, target.structure, key, find)
 
 
 def fixed_starts(target: Target, least_ndim: int = 2) -> tuple[str, ...]:

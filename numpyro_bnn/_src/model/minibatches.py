@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from numpyro_bnn._src.model import rows
 from numpyro_bnn._src.model.base import BaseTarget
 from numpyro_bnn._src.model.errors import ModelError
+from numpyro_bnn._src.runtime import backend
 from numpyro_bnn._src.runtime.sources import Stored
 from numpyro_bnn._src.types import Position
 
@@ -22,7 +23,7 @@ def minibatched(target: T, batch_size: int | None, admits_local: bool = False) -
     if any(plate.subsamples for plate in target.structure.plates):
         batching = rows.plate_batching(target.call, target.structure, batch_size, admits_local)
         target = replace(target, batching=batching)
-        return _by_arguments(target) if target.call.sources else target
+        return _by_arguments(target) if target.call.sources or target.call.borrowed else target
     if batch_size is None:
         return replace(target, batching=None)
     batching = rows.argument_batching(
@@ -67,6 +68,8 @@ def for_mesh(target: T, mesh: Mesh | None) -> T:
         for name, x in target.call.sources.items()
         if isinstance(x, Stored) and name not in batched
     }
+    borrowed = target.call.borrowed.items()
+    loaded |= {n: backend.device_copy(np.asarray(x)) for n, x in borrowed if n not in batched}
     return replace(target, call=replace(target.call, arrays=target.call.arrays | loaded))
 
 

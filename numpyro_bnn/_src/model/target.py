@@ -35,6 +35,8 @@ from numpyro_bnn._src.runtime import devices
 from numpyro_bnn._src.runtime.compiled import eagerly
 from numpyro_bnn._src.types import Model, Position, Temper
 
+_SMALL_KERNEL = 256
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
@@ -134,8 +136,9 @@ def read_model(
     temper: Temper = "likelihood",
     likelihood: str | Iterable[str] | None = None,
     admits: Collection[str] = (),
+    borrows: bool = False,
 ) -> Reading:
-    """The first half of `Target.from_model`, which describes the arguments."""
+    """The first half of `Target.from_model`. ``borrows`` is as for `Arguments`."""
     model, temperature, temper, likelihood = handlers.unwrap_temper(
         model, temperature, temper, likelihood
     )
@@ -148,7 +151,8 @@ def read_model(
     devices.refuse_context_mesh()
     # NumPyro starts parallel chains inside `pmap`; the checks need real numbers even there.
     with eagerly():
-        arguments = Arguments(model, args, model_kwargs, enumerates="discrete" not in admits)
+        enumerates = "discrete" not in admits
+        arguments = Arguments(model, args, model_kwargs, enumerates=enumerates, borrows=borrows)
         inspection = inspect_arguments(arguments)
         structure, doubtful = inspection.structure, check_data(inspection)
         discrete = [s for s in structure.sites if s.kind == "latent" and s.support == "discrete"]
@@ -175,12 +179,21 @@ def read_model(
             columns=tuple(arguments.columns.items()),
         )
         target = admitted(with_training(target, inspection.mode), admits)
+        _take_snapshot(target)
     return Reading(target, temperature, inspection, doubtful, admits)
+
+
+def _take_snapshot(target: Target) -> None:
+    """Notes the state of a model that has just given the target's own program."""
+    call = target.call
+    target.memo["snapshot"] = Snapshot((call.treedef, [x.value for _, x in call.fixed]))
 
 
 def retraced(target: Target) -> Target:
     """The target as its model now is. Warns if a global or a closure has changed it."""
     devices.refuse_context_mesh()
+    if lost := {n: x.lost(n) for n, x in target.call.borrowed.items() if x.has_changed}:
+        target = replace(target, call=replace(target.call, arrays=target.call.arrays | lost))
     if (snapshot := target.memo.get("snapshot")) is not None and snapshot.is_current():
         return target
     padding = target.memo.get("padding", target.memo)
@@ -189,8 +202,7 @@ def retraced(target: Target) -> Target:
         current = after_x64_switch(target)
         inspection = inspect_call(current.call)
     if inspection.call.fingerprint == target.call.fingerprint:
-        call = target.call
-        target.memo["snapshot"] = Snapshot((call.treedef, [x.value for _, x in call.fixed]))
+        _take_snapshot(target)
         if padding is not target.memo:  # The program that it was found from is still the model's.
             target.memo["padding"] = padding
         return target
@@ -244,6 +256,12 @@ def gradient_cost(target: Target) -> float:
     if not work and traced and traced.multiplications > 2 * cost:
         return traced.multiplications
     return cost + sum(work)
+
+
+def has_small_kernels(target: Target) -> bool:
+    """Whether it has GPs, whose matrices are all too small to be factored on several threads."""
+    sites = target.structure.processes()
+    return bool(sites) and all(site.shape[0] <= _SMALL_KERNEL for site in sites)
 
 
 def position_shapes(target: Target, params: bool = False) -> Position:

@@ -2,14 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jaxlib
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 _ALIGNMENT = 64
+_BLAS_LOCK, _BLAS_LIMIT, _blas_users = threading.Lock(), contextlib.ExitStack(), 0
 _UNOPTIMIZED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 _RELEASE = tuple(int(part) for part in jaxlib.__version__.split(".")[:3] if part.isdigit())
 
@@ -36,11 +40,16 @@ def options_for(arguments: Iterable[Any], optimize: bool = True) -> tuple[tuple[
 def _cpu_options() -> dict[str, Any]:
     # XLA's own loops stop at 256 bits unless asked. A CPU with narrower vectors ignores this.
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-    if _RELEASE < (0, 12):  # The library's sums are silently wrong there.
+    if not has_fast_sums():
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     if _RELEASE < (0, 11):  # The older code generator compiles much sooner, to code as fast.
         options["xla_cpu_use_fusion_emitters"] = False
     return options
+
+
+def has_fast_sums() -> bool:
+    """Whether a CPU may use XLA's library of sums, which is silently wrong before JAX 0.12."""
+    return _RELEASE >= (0, 12)
 
 
 def partitioning(submesh: jax.sharding.Mesh | None) -> contextlib.AbstractContextManager[Any]:
@@ -67,6 +76,28 @@ def device_copy(array: np.ndarray) -> jax.Array:
     return jax.device_put(copy)
 
 
+def device_view(array: np.ndarray) -> tuple[jax.Array, int] | None:
+    """A flat array on a CPU that shares the memory of ``array``, and where that begins in it.
+
+    A CPU takes only aligned memory, so it begins a few bytes early, within the same page.
+    """
+    count, odd = divmod(early := array.ctypes.data % _ALIGNMENT, array.itemsize)
+    is_usable = array.flags.c_contiguous and array.dtype == jax.dtypes.canonicalize_dtype(
+        array.dtype
+    )
+    if odd or not is_usable or not _on_cpu():
+        return None
+    interface: dict[str, Any] = {
+        "version": 3,
+        "shape": (count + array.size,),
+        "typestr": array.dtype.str,
+    }
+    interface["data"] = array.ctypes.data - early, True
+    return jax.device_put(
+        np.asarray(SimpleNamespace(__array_interface__=interface, base=array))
+    ), count
+
+
 def convolve_by_patches() -> bool:
     """Whether to convolve as patches times a matrix, and to pool in the same layout.
 
@@ -90,6 +121,26 @@ def runs_at_once() -> int:
     if not _on_cpu():
         return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def one_blas_thread(is_wanted: bool = True) -> Iterator[None]:
+    """Keeps LAPACK on the thread that calls it, for as long as any thread is in this context.
+
+    Between small factorisations its other threads spin, and take the cores from the chains.
+    """
+    global _blas_users
+    with _BLAS_LOCK:
+        if is_wanted and not _blas_users:
+            _BLAS_LIMIT.enter_context(threadpool_limits(1, "blas"))
+        _blas_users += is_wanted
+    try:
+        yield
+    finally:
+        with _BLAS_LOCK:
+            _blas_users -= is_wanted
+            if not _blas_users:
+                _BLAS_LIMIT.close()
 
 
 def draws_at_once() -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, get_opaque_trace_state, jaxprs_in_params
 
 from numpyro_bnn._src.runtime import backend, devices
-from numpyro_bnn._src.runtime.convolutions import with_channels_last
+from numpyro_bnn._src.runtime.rewrites import rewritten_for_cpu
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -140,7 +140,7 @@ class _Program:
             settings: dict[str, Any] = {"compiler_options": dict(options)} if options else {}
             if submesh is not None:
                 settings["out_shardings"] = devices.along(submesh)
-            call = with_channels_last(self._call) if options else self._call  # Only a CPU has any.
+            call = rewritten_for_cpu(self._call) if options else self._call  # Only a CPU has any.
             self._outermost[key] = jax.jit(call, **settings)
         return self._outermost[key]
 

@@ -1,5 +1,6 @@
 """A digest of a traced program, by which compiled code and checkpoints are recognised."""
 
+import functools
 import hashlib
 import re
 import weakref
@@ -8,9 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
 _DIGESTS: dict[int, str] = {}  # Of the JAX arrays that are alive, by identity.
+_OUTLINES: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def array_digest(value: Any) -> str:
@@ -36,10 +38,42 @@ def _constants(jaxpr: Any) -> Iterator[Any]:
             yield from _constants(inner)
 
 
+def _outline(value: Any) -> str:
+    """A program or a parameter as text. JAX's own printer takes longer than the trace does."""
+    if isinstance(value, tuple | list) and not hasattr(value, "_fields"):
+        return f"({','.join(map(_outline, value))})"
+    if not isinstance(value, Jaxpr | ClosedJaxpr):
+        is_wrapped = hasattr(value, "debug_info")  # A custom derivative, which JAX calls later.
+        return value.debug_info.func_name if is_wrapped else re.sub("0x[0-9a-f]+", "", str(value))
+    jaxpr, numbers = getattr(value, "jaxpr", value), dict[int, int]()
+
+    def named(variables: Any) -> list[Any]:
+        return [
+            (
+                -1 if isinstance(x, Literal) else numbers.setdefault(id(x), len(numbers)),
+                _type(x.aval),
+            )
+            for x in variables
+        ]
+
+    if jaxpr not in _OUTLINES:
+        lines: list[Any] = [named([*jaxpr.constvars, *jaxpr.invars])]
+        for eqn in jaxpr.eqns:
+            params = [(name, _outline(x)) for name, x in sorted(eqn.params.items())]
+            lines.append((eqn.primitive.name, named(eqn.invars), named(eqn.outvars), params))
+        text = str([*lines, named(jaxpr.outvars)])
+        _OUTLINES[jaxpr] = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+    return _OUTLINES[jaxpr]
+
+
+@functools.lru_cache(maxsize=4096)
+def _type(aval: Any) -> str:
+    return aval.str_short()
+
+
 def fingerprint(closed: Any) -> str:
     """A digest of a closed jaxpr and of every constant in it."""
-    digest = hashlib.blake2b(digest_size=16)
-    digest.update(re.sub(r"0x[0-9a-f]+", "", str(closed)).encode())  # Without any addresses.
+    digest = hashlib.blake2b(_outline(closed).encode(), digest_size=16)
     for value in _constants(closed):
         is_traced = isinstance(value, jax.core.Tracer)
         digest.update((str(id(value)) if is_traced else array_digest(value)).encode())

@@ -20,13 +20,18 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from numpyro_bnn._src.options import check_memory
-from numpyro_bnn._src.runtime import devices
+from numpyro_bnn._src.runtime import backend, devices
 from numpyro_bnn._src.types import PyTree
 
 LOADED_BYTES = 2**26  # A smaller memory-mapped array is simply read into memory.
+BORROWED_BYTES = 2**27  # A smaller array in memory is copied.
 PART_BYTES = 2**24
 _MAX_ROWS = 2**30  # Two row numbers are added in 32 bits.
 _STATIC = {"static": True}
+_SAMPLED = np.sort(
+    np.random.default_rng(0).random(4096)
+)  # Places in a borrowed array, from 0 to 1.
+_samples: dict[int, bytes] = {}  # What they held when it was borrowed, by the identity of its leaf.
 
 
 def _check_now(check: Callable[[], None], x: Any) -> Any:
@@ -136,10 +141,10 @@ def rows_in_part(array: Any) -> int:
 
 def parts(array: Any) -> Iterator[tuple[int, np.ndarray]]:
     """An array or `Rows` in pieces of bounded size, each with the number of its first row."""
-    count, array = rows_in_part(array), array if isinstance(array, Rows) else np.asarray(array)
+    is_lazy = isinstance(array, Rows) and not isinstance(array, Borrowed)
+    count, array = rows_in_part(array), array if is_lazy else np.asarray(array)
     for start in range(0, len(array), count):
         stop = min(start + count, len(array))
-        is_lazy = isinstance(array, Rows)
         yield start, array.read(np.arange(start, stop)) if is_lazy else array[start:stop]
 
 
@@ -259,6 +264,65 @@ class Absent(Rows):
 
     def on(self, submesh: Mesh) -> "Rows":
         return self
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Borrowed(Rows):
+    """A user's large array, from which a CPU takes batches where it lies, with no copy.
+
+    Attributes:
+        start: Where it begins in its leaf, which is flat.
+    """
+
+    start: int = field(default=0, metadata=_STATIC)
+
+    @classmethod
+    def of(cls, array: Any) -> Any:
+        """The array as it is, unless it is large and can be borrowed."""
+        is_large = type(array) is np.ndarray and array.nbytes >= BORROWED_BYTES
+        is_plain = is_large and array.dtype.kind in "biuf" and array.size < _MAX_ROWS
+        if not is_plain or (view := backend.device_view(array)) is None:
+            return array
+        borrowed = cls(view[0], array.shape, array.dtype, None, view[1])
+        _samples[id(borrowed.leaf)] = borrowed._sample()
+        weakref.finalize(borrowed.leaf, _samples.pop, id(borrowed.leaf), None)
+        return borrowed
+
+    def _sample(self) -> bytes:
+        flat = np.asarray(self).reshape(-1)
+        return flat[(_SAMPLED * len(flat)).astype(int)].tobytes()
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether its owner has written to it, as far as a sample of its entries shows."""
+        return id(self.leaf) in _samples and _samples[id(self.leaf)] != self._sample()
+
+    def lost(self, name: str) -> Absent:
+        """What stands for the argument of that name once it has changed."""
+        message = (
+            f"This needs the training rows, but `{name}` has been written to since the fit, which "
+            f"shares so large an array. Restore its values, or give `fit` `{name}.copy()`."
+        )
+        return Absent(self.shape, self.dtype, message)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: Any = None) -> np.ndarray:
+        return np.array(np.asarray(self.leaf)[self.start :].reshape(self.shape), dtype, copy=copy)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return jax.device_put, (np.asarray(self),)
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        return np.asarray(self)[rows]
+
+    def _gather(self, rows: Any) -> jax.Array:
+        width = math.prod(self.shape[1:])
+        starts = self.start + width * rows.ravel().astype(jnp.int32)
+        found = jax.vmap(lambda x: jax.lax.dynamic_slice_in_dim(self.leaf, x, width))(starts)
+        return found.reshape(rows.shape + self.shape[1:])
+
+    def whole(self) -> jax.Array:
+        return self.leaf[self.start :].reshape(self.shape)
 
 
 def _refuse(message: str) -> None:

@@ -108,6 +108,8 @@ def _require_known(option: str, given: Collection[str], names: list[str]) -> Non
 
 def _require_readable(name: str, leaves: list[Any]) -> None:
     for leaf in leaves:
+        if isinstance(leaf, sources.Borrowed) and leaf.has_changed:
+            leaf = leaf.lost(name)
         if isinstance(leaf, sources.Absent):
             raise ValueError(leaf.message)
         if not is_readable(leaf):

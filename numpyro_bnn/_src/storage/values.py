@@ -31,6 +31,8 @@ def encode(value: Any, depth: int = _MAX_DEPTH) -> Node:
         return value if math.isfinite(value) else {"type": "float", "value": repr(value)}
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         return _encode_array(value)
+    if isinstance(value, sources.Borrowed):
+        return _encode_array(np.asarray(value))
     if isinstance(value, sources.Rows):
         return _encode_rows(value)
     if kind not in (list, tuple, dict):

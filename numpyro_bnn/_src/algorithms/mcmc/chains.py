@@ -196,7 +196,8 @@ def run_chains(
         trace = jax.tree.map(join, *parts)
         return Posterior(**posterior_fields(target, *trace), method=name)
 
-    with runner.stage(name, num_chains * count * steps_each) as stage:
+    total = num_chains * count * steps_each
+    with runner.stage(name, total) as stage, backend.one_blas_thread(num_chains > 1):
         return concluding(
             lambda: spread("chains", run_group, len(groups), target, stage), posterior_of
         )

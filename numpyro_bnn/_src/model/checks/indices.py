@@ -12,7 +12,7 @@ from numpyro_bnn._src.jaxpr import queries
 from numpyro_bnn._src.jaxpr.indices import BadIndex, bad_indices, consequential
 from numpyro_bnn._src.model import rows
 from numpyro_bnn._src.model.call import Call
-from numpyro_bnn._src.model.rows.sets import findings
+from numpyro_bnn._src.model.rows.sets import once
 from numpyro_bnn._src.model.sites import Inspection, inspect_call
 from numpyro_bnn._src.options import fixed_key
 from numpyro_bnn._src.runtime import sources
@@ -26,11 +26,11 @@ def check_indices(inspection: Inspection, predicted: Collection[str] = ()) -> No
         inspection: The model and its data.
         predicted: The sites that matter. By default they are all the sample sites.
     """
-    known, key = findings(inspection.call, inspection.structure), "is free of indices"
+    call, structure = inspection.call, inspection.structure
     with eagerly():
-        if key not in known:
-            known[key] = not _has_indices(inspection, inspection.call.arrays)
-        for start, part in () if known[key] else _in_memory(inspection):
+        if not once(call, structure, "indices", lambda: _has_indices(inspection, call.arrays)):
+            return
+        for start, part in _in_memory(inspection):
             for bad in sorted(_found(part, predicted), key=lambda bad: bad.effect):
                 _report(bad, start, inspection)
                 return

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +11,10 @@ from jax.extend.core import ClosedJaxpr
 
 from numpyro_bnn._src.jaxpr.coupling import Reads, row_dependence
 from numpyro_bnn._src.model import rows
-from numpyro_bnn._src.model.call import REAL_ROWS, Call
+from numpyro_bnn._src.model.call import REAL_ROWS, Call, Fingerprint
 from numpyro_bnn._src.model.derived.rescaled import factors
 from numpyro_bnn._src.model.derived.scaled_sites import scaled
+from numpyro_bnn._src.model.rows.sets import once
 from numpyro_bnn._src.model.sites import Inspection, Structure, inspect_call
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.runtime.compiled import eagerly
@@ -91,10 +93,16 @@ def _padding(target: Target, inspection: Inspection | None) -> Padding | None:
             longer = inspection or inspect_call(call)
         mask = {REAL_ROWS: jax.device_put(np.arange(count) < size)}
         arrays, observed = longer.call.arrays | mask, structure.names("observed")
-        masked = inspect_call(replace(longer.call, arrays=arrays, padded=observed))
+        masked = replace(longer.call, arrays=arrays, padded=observed)
+        fingerprint, sites = once(longer.call, longer.structure, "masked", partial(_read, masked))
     except Exception:  # The model's own code may raise anything on other rows.
         return None
-    return Padding(masked.call, masked.structure, (longer.call, longer.structure))
+    return Padding(replace(masked, fingerprint=fingerprint), sites, (longer.call, longer.structure))
+
+
+def _read(call: Call) -> tuple[Fingerprint | None, Structure]:
+    inspection = inspect_call(call)
+    return inspection.call.fingerprint, inspection.structure
 
 
 def _treats_rows_alone(own: Inspection, longer: Inspection, size: int) -> bool:

@@ -6,8 +6,8 @@ fewer rows says which plates must follow them.
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ import numpy as np
 from numpyro_bnn._src.jaxpr import queries
 from numpyro_bnn._src.model.call import Call
 from numpyro_bnn._src.model.sites import Site, Structure, inspect_call
+
+T = TypeVar("T")
 
 TRIAL_ROWS = 3
 
@@ -51,10 +53,18 @@ def row_plates(structure: Structure, size: int) -> tuple[str, ...]:
     return tuple(p.name for p in structure.plates if p.size == size and p.name in around_data)
 
 
-def findings(call: Call, structure: Structure) -> dict[Any, Any]:
+def _findings_of(call: Call, structure: Structure) -> dict[Any, Any]:
     """A place for what has been found out about this very program. It keeps no model alive."""
     shapes = tuple((name, np.shape(x)) for name, x in call.data.items())
     return _findings(call.fingerprint, structure, shapes) if call.fingerprint else {}
+
+
+def once(call: Call, structure: Structure, key: Hashable, find: Callable[[], T]) -> T:
+    """What ``find`` gives, which is asked once for each program and key."""
+    known = _findings_of(call, structure)
+    if key not in known:
+        known[key] = find()
+    return known[key]
 
 
 @functools.lru_cache(maxsize=256)
@@ -64,10 +74,11 @@ def _findings(*key: Any) -> dict[Any, Any]:
 
 def row_sets(call: Call, structure: Structure) -> tuple[RowSet, ...]:
     """Each set of rows. Most models have one; two tables of one length are still two."""
-    known = findings(call, structure)
-    if "row_sets" not in known:
-        known["row_sets"] = tuple(_tried(call, structure, x) for x in _suggested(call, structure))
-    return known["row_sets"]
+
+    def find() -> tuple[RowSet, ...]:
+        return tuple(_tried(call, structure, x) for x in _suggested(call, structure))
+
+    return once(call, structure, "row sets", find)
 
 
 def _suggested(call: Call, structure: Structure) -> list[RowSet]:

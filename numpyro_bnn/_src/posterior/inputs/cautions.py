@@ -23,7 +23,7 @@ from numpyro_bnn._src.model.families import unwrap
 from numpyro_bnn._src.model.processes.joint import JointRows
 from numpyro_bnn._src.model.processes.messages import Processes
 from numpyro_bnn._src.model.rows.interaction import trace_rows
-from numpyro_bnn._src.model.rows.sets import findings
+from numpyro_bnn._src.model.rows.sets import once
 from numpyro_bnn._src.model.sites import fresh_draw, inspect_call
 from numpyro_bnn._src.model.target import Target, position_shapes
 from numpyro_bnn._src.model.tracing import constraining, run
@@ -87,10 +87,7 @@ def _names(target: Target) -> tuple[str, ...]:
 
 
 def _remembered(target: Target, key: tuple[Any, ...], find: Callable[[], Any]) -> Any:
-    known = findings(target.call, target.structure)
-    if key not in known:
-        known[key] = find()
-    return known[key]
+    return once(target.call, target.structure, key, find)
 
 
 def _abstract(call: Call) -> Call:

@@ -1,6 +1,7 @@
 """A posterior's draws as fixed functions, which hold all that they need of the training rows."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +21,7 @@ from numpyro_bnn._src.posterior.evaluation.forward import Forward, Learned, with
 from numpyro_bnn._src.posterior.inputs.binding import given_call
 from numpyro_bnn._src.posterior.members import MemberDraws
 from numpyro_bnn._src.runtime import backend
-from numpyro_bnn._src.runtime.compiled import compiled, of_shapes
+from numpyro_bnn._src.runtime.compiled import compiled_for_one_run
 from numpyro_bnn._src.runtime.noise import subkey
 from numpyro_bnn._src.types import Position
 
@@ -69,25 +70,21 @@ def functions_of(share: MemberDraws, site: Site, step: int) -> Functions:
         forward, vectors, rng_key = share.for_sites(forward, [site])
     kinds = tuple(x.process.is_conditional for x in target.structure.processes() if x.process)
     is_point = share.posterior.record.is_point
-    like = np.zeros((1, forward.layout.size), target.temperature.dtype)
-    each, shared = _bytes(forward, like, rng_key, kinds, is_point)
-    remedy = "`thin` the posterior" if not kinds else "use `predict`"
-    chunks.check_draws(step * count, lambda n: step * shared + n * each, "the model", remedy, step)
-    given = vectors[:1] if is_point else vectors[:]
-    draws = _drawn(forward, given, rng_key, kinds, is_point, count)
+    drawn = partial(
+        _drawn, forward, rng_key=rng_key, is_conditional=kinds, is_point=is_point, count=count
+    )
+    shape = 1 if is_point else count, forward.layout.size
+    like = jax.eval_shape(lambda x: drawn(x), jax.ShapeDtypeStruct(shape, target.temperature.dtype))
+    each, shared = (
+        sum(x.size * x.dtype.itemsize for x in xs) for xs in (like.stacked, like.shared)
+    )
+    what, remedy = "the model as functions", "use `predict`, which takes some at a time"
+    chunks.check_draws(step * count, lambda n: step * shared + n * each / count, what, remedy, step)
+    draws = drawn(vectors[: shape[0]])
     return Functions(draws, _NO_SITES if forward.center is None else forward.layout)
 
 
-@of_shapes
-def _bytes(*arguments: Any) -> tuple[int, int]:
-    """Those of each draw, and those that all share."""
-    forward, vectors, *rest = arguments
-    stack = _drawn.__wrapped__(forward, vectors, *rest, 1)  # type: ignore[attr-defined]
-    each, shared = (sum(jnp.asarray(x).nbytes for x in xs) for xs in (stack.stacked, stack.shared))
-    return each, shared
-
-
-@compiled
+@compiled_for_one_run
 def _drawn(
     forward: Forward,
     vectors: jax.Array,

@@ -23,7 +23,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from threadpoolctl import threadpool_limits
 
 from numpyro_bnn._src.algorithms.mcmc.chains import Budget, run_chains
 from numpyro_bnn._src.algorithms.mcmc.sgmcmc.eigenbasis import Blocks, Pairs
@@ -33,7 +32,7 @@ from numpyro_bnn._src.model.derived import standardized
 from numpyro_bnn._src.model.target import Target, gradient_cost, require_latents
 from numpyro_bnn._src.options import check_count, check_decay, check_positive
 from numpyro_bnn._src.posterior import Posterior
-from numpyro_bnn._src.runtime import noise
+from numpyro_bnn._src.runtime import backend, noise
 from numpyro_bnn._src.runtime.runner import Runner
 from numpyro_bnn._src.types import Position
 
@@ -257,8 +256,7 @@ def kronecker_method(settings: KroneckerSampler, budget: Budget, otherwise: Meth
         own = replace(budget, num_chains=chains, num_samples=draws)
         schedule = own.thinned(target, int(round(steps, -3)))
         sampler = replace(sampler, steps_per_sample=schedule.steps_per_sample)
-        # The threads of BLAS would spin between the small eigendecompositions, and double the time.
-        with threadpool_limits(1, "blas"):
+        with backend.one_blas_thread():
             return run_chains("sghmc", sampler, schedule, target, rng_key, runner)
 
     algorithm = Algorithm(run, partial(run, divisor=2), samples_scales=True, takes_padding=True)
