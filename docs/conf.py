@@ -33,7 +33,9 @@ html_show_copyright = html_copy_source = False
 
 # The stable members of each class. Those of any other class are internal.
 MEMBERS = {
-    "Posterior": "predict sample params model temperature temper from_mcmc from_svi",
+    "Posterior": """predict predictor forecast thin sample params model temperature temper from_mcmc
+        from_svi""",
+    "Predictor": "__call__ encode num_samples",
     "Prediction": """site shape num_samples mean std epistemic_std means interval epistemic_interval
         cdf quantile survival log_prob sample is_classification probs classes labels entropy
         mutual_information""",

@@ -12,20 +12,21 @@ import numpyro_bnn as bnn
 
 
 def parser(description, quick=False):
-    """The command line. With ``quick`` it has that flag too, which stands in for the data."""
+    """The command line. With ``quick`` it has two flags that stand in for the data."""
     result = argparse.ArgumentParser(description=description)
     source = result.add_mutually_exclusive_group(required=True)
     source.add_argument("--data", type=Path, help="holds the `*-ubyte.gz` files")
     if quick:
         source.add_argument("--quick", action="store_true", help="no data, few steps: a smoke test")
+        source.add_argument("--made-up", action="store_true", help="random rows of the full size")
     return result
 
 
-def pixels(folder, made_up=False, part="train"):
-    """The bytes and labels of the part "train" or "t10k", or else random ones."""
-    if made_up:
-        rng = np.random.default_rng(0)
-        return rng.integers(256, size=(1000, 784), dtype=np.uint8), rng.integers(10, size=1000)
+def pixels(folder, few=False, part="train"):
+    """The bytes and labels of the part "train" or "t10k". Without a folder they are random."""
+    if folder is None:
+        rng, rows = np.random.default_rng(0), 1000 if few else 60_000
+        return rng.integers(256, size=(rows, 784), dtype=np.uint8), rng.integers(10, size=rows)
 
     def read(name, header):
         with gzip.open(folder / f"{part}-{name}-ubyte.gz") as file:

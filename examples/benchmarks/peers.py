@@ -103,7 +103,7 @@ def parse():
         parser.error("--repeats must be at least 1")
     if not shutil.which(options.torch_python):
         parser.error(f"--torch-python: {options.torch_python} is no program")
-    has_concrete = options.quick or (options.uci / "uci" / "concrete.npz").exists()
+    has_concrete = options.quick or (options.uci and (options.uci / "uci/concrete.npz").exists())
     if "mclmc" in options.only and not has_concrete:
         print("mclmc is skipped: --uci names no folder with `uci/concrete.npz`")
         options.only.remove("mclmc")

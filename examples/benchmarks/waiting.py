@@ -191,7 +191,7 @@ def whole_fit(name, folder, cache=None):
 
 
 def fits(options):
-    x, y = _fashion.pixels(options.data, options.data is None)
+    x, y = _fashion.pixels(options.data)
     with tempfile.TemporaryDirectory() as folder:
         np.save(Path(folder) / "fashion-x", _fashion.standardized(x))
         np.save(Path(folder) / "fashion-y", y)

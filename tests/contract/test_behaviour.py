@@ -90,6 +90,11 @@ def test_predictions(method, key):
     np.testing.assert_allclose(aleatoric, given.var().mean(0), 1e-3, atol / 3)
     np.testing.assert_allclose(prediction.epistemic_std, given.mean().std(0), 0.1, max(atol, 1e-3))
 
+    found = posterior.predictor(key)(new)
+    np.testing.assert_allclose(
+        [found.mean, found.std], [prediction.mean, prediction.std], 1e-3, 1e-5
+    )
+
     with_labels = posterior.predict(key, new, np.full(8, np.nan))
     np.testing.assert_array_equal(with_labels.mean, prediction.mean)
     assert np.isfinite(with_labels.sample(key)).all()

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 import pytest
 
+from numpyro_bnn._src.runtime import backend
 from numpyro_bnn._src.runtime.compiled import compiled
-from numpyro_bnn._src.runtime.convolutions import with_channels_last
+from numpyro_bnn._src.runtime.rewrites import rewritten_for_cpu
 
 
 def descend(arrays):
@@ -33,9 +34,17 @@ def test_a_loop_of_gradients_has_the_fast_layout_and_the_same_result():
     x, *kernels = (
         rng.normal(size=s).astype("f4") for s in [(5, 3, 7, 6), (4, 3, 2, 3), (6, 2, 3, 2)]
     )
-    text = jax.jit(with_channels_last(descend)).lower((x, kernels)).as_text()
+    text = jax.jit(rewritten_for_cpu(descend)).lower((x, kernels)).as_text()
     layouts = set(re.findall(r"convolution\(.*dim_numbers = (.*?), window", text))
     assert layouts == {"[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"}
     found, expected = compiled(descend)((x, kernels)), descend((x, kernels))
     for one, other, start in zip(found["kernels"], expected["kernels"], kernels, strict=True):
         np.testing.assert_allclose(one - start, other - start, rtol=1e-3, atol=1e-5)
+
+
+def test_a_large_sum_keeps_its_precision(monkeypatch):
+    monkeypatch.setattr(backend, "has_fast_sums", lambda: False)
+    x = np.random.default_rng(0).random((4, 900, 32), np.float32)
+    program = jax.jit(rewritten_for_cpu(lambda x: jnp.sum(x**2)))
+    assert "dot_general" in program.lower(x).as_text()
+    np.testing.assert_allclose(program(x), np.sum(x.astype(float) ** 2), rtol=1e-6)

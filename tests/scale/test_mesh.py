@@ -10,6 +10,7 @@ import numpyro_bnn as bnn
 from numpyro_bnn._src.runtime import backend, loop
 
 X, Y = regression_data(203)
+PADDED = 224  # The rows on which `fit` runs.
 NUTS = bnn.methods.nuts(num_steps=30, num_chains=3)
 
 
@@ -52,7 +53,8 @@ def test_chains_are_dealt_out_to_devices(placements, compiles):
 def test_divided_rows_count_once(model, batch_size, placements, key):
     method = bnn.methods.von(num_steps=300)
     posterior = fit(model, X, Y, method=method, batch_size=batch_size, mesh=mesh_of("rows"))
-    assert placements == {((0, 102), (1, 102))}
+    half = PADDED // 2 if model is linear else 102
+    assert placements == {((0, half), (1, half))}
     assert_gaussian(posterior.sample(key, 1000)["w"], *linear_posterior(X, Y), "von")
 
 

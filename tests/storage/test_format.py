@@ -35,7 +35,7 @@ FIELDS = {
     bnn.Target: """call temperature tempers_prior params start likelihood batching columns
         earlier frozen training | structure""",
     Start: "dispersion shifts values gains | given shuffled",
-    Call: "arrays fixed frozen enumerates | names treedef raw fingerprint given enumerates",
+    Call: "arrays fixed frozen enumerates | names treedef raw fingerprint given padded",
     EarlierPosterior: "gaussian forgetting",
     Batching: "groups arrays plates sites local",
     Rescaled: "model alpha sites",

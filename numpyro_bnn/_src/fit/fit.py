@@ -146,6 +146,7 @@ def fit(
         kwargs, batch_size = {**(model_kwargs or {}), **named}, batch_size or size
     with running(progress_bar, mesh, checkpoint) as runner:
         is_ours = method is None and temperature is _ONE
+        check_method(method)
         borrows = mesh is None and loader is None and not (method and method.full_batch)
         reading = _read(model, args, kwargs, method, batch_size, borrows=borrows, **options)
         own_rows, restore = reading.target, partial(without_padding, reading.target)
@@ -158,7 +159,7 @@ def fit(
             key, given = fold_in(rng_key, _VALIDATION), unpadded(target, own_rows)
             rows = None if validation is None else Validation(given, validation, model_kwargs, key)
             runner = replace(runner, monitor=Watch(rows, callback, restore))
-        if is_ours and prefers_learned_temperature(target):
+        if is_ours and prefers_learned_temperature(own_rows):
             # Once rows are separated, a colder likelihood hardly makes a network more confident.
             searches, target = True, replace(target, tempers_prior=np.asarray(True))
         require_agreement(target, rng_key, runner)
@@ -196,6 +197,7 @@ def prepare(
     **tempering: Any,
 ) -> tuple[Method, Target]:
     """The method to run, and the checked target with the batches that it takes."""
+    check_method(method)
     reading = _read(model, args, model_kwargs, method, batch_size, **tempering)
     return _settled(reading, method, batch_size, runner)
 
@@ -208,7 +210,6 @@ def _read(
     batch_size: int | None,
     **tempering: Any,
 ) -> Reading:
-    check_method(method)
     check_count("batch_size", batch_size, optional=True)
     admits = method.admits if method else STOCHASTIC
     return read_model(model, args, model_kwargs, admits=admits, **tempering)

@@ -47,6 +47,7 @@ _COUNT = Dependence(Reads.ALL_ROWS, "the number of rows")
 
 _LAYOUT = {"broadcast_in_dim", "copy", "reshape", "squeeze"}
 _PICKING = {"dynamic_slice", "gather", "rev", "slice", "split", "tile"}
+_SHAPES = {"limit_indices", "new_sizes", "shape", "slice_sizes"}
 _ALONG_AXIS = {"concatenate", "pad", "sort"}
 _CAUSES = {
     "dot_general": "a matrix product over the rows",
@@ -172,9 +173,9 @@ def _outputs(eqn: JaxprEqn, twin: JaxprEqn, given: list[Dependence], rows: int) 
         return _follow(eqn.params[key], twin.params[key], given, rows)
     if name == "cond":
         branches = zip(eqn.params["branches"], twin.params["branches"], strict=True)
-        found = zip(*(_follow(*pair, given[1:], rows) for pair in branches), strict=True)
-        outputs = zip(found, eqn.outvars, twin.outvars, strict=True)
-        return [_join([given[0], *each], bool(_row_axes(*pair))) for each, *pair in outputs]
+        each = zip(*(_follow(*pair, given[1:], rows) for pair in branches), strict=True)
+        outputs = zip(each, eqn.outvars, twin.outvars, strict=True)
+        return [_join([given[0], *own], bool(_row_axes(*pair))) for own, *pair in outputs]
     if name == "scan":
         return _scan(eqn, twin, given, rows)
     if name == "while":
@@ -182,7 +183,20 @@ def _outputs(eqn: JaxprEqn, twin: JaxprEqn, given: list[Dependence], rows: int) 
         for part, paired in ((eqn.params[x], twin.params[x]) for x in ("cond_jaxpr", "body_jaxpr")):
             read += _follow(part, paired, [_NOTHING] * len(opened(part)[0].invars), rows)
         return [_NOTHING if max(read) == _NOTHING else max(_UNKNOWN, *given)] * len(eqn.outvars)
-    return [_step(eqn, twin, given, rows)] * len(eqn.outvars) if eqn.outvars else []
+    if not eqn.outvars:
+        return []
+    found = _step(eqn, twin, given, rows)
+    return [found if _settings(eqn) == _settings(twin) else max(_UNKNOWN, found)] * len(eqn.outvars)
+
+
+def _settings(eqn: JaxprEqn) -> dict[str, Any]:
+    """The numbers among an operation's parameters, but for those that spell out a shape."""
+    own = {name: x for name, x in eqn.params.items() if name not in _SHAPES}
+    return {name: x for name, x in own.items() if _is_numbers(x)}
+
+
+def _is_numbers(x: Any) -> bool:
+    return all(map(_is_numbers, x)) if isinstance(x, tuple) else isinstance(x, int | float)
 
 
 def _scan(eqn: JaxprEqn, twin: JaxprEqn, given: list[Dependence], rows: int) -> list[Dependence]:

@@ -9,6 +9,7 @@ import jax
 
 from numpyro_bnn._src.jaxpr.interpret import Values, flat_program, live_equations
 from numpyro_bnn._src.jaxpr.queries import reached
+from numpyro_bnn._src.runtime.compiled import InOrder
 from numpyro_bnn._src.types import PyTree
 
 # Draws go through a program together if none of its values then has more numbers than this,
@@ -74,8 +75,8 @@ def hoisted(fn: Callable[[Any], Any], example: PyTree) -> Callable[[Any], Any]:
 
 def map_hoisted(fn: Callable[[Any], Any], xs: PyTree, least: int = 1) -> PyTree:
     """``fn`` of each entry along the first axis of ``xs``, at ``least`` so many at a time."""
-    own = _Hoisted(fn, jax.tree.map(lambda x: x[0], xs))
-    return own.tree.unflatten(own.at_each(own.jaxpr.outvars, xs, least))
+    own = _Hoisted(lambda x: InOrder.of(fn(x)), jax.tree.map(lambda x: x[0], xs))
+    return own.tree.unflatten(own.at_each(own.jaxpr.outvars, xs, least)).tree()
 
 
 def map_to_stack(fn: Callable[[Any], Any], xs: PyTree) -> Stack:

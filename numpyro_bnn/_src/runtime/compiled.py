@@ -4,13 +4,16 @@ import contextlib
 import contextvars
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, get_opaque_trace_state, jaxprs_in_params
+from numpyro.distributions import Distribution
 
 from numpyro_bnn._src.runtime import backend, devices
 from numpyro_bnn._src.runtime.rewrites import rewritten_for_cpu
@@ -60,6 +63,43 @@ class _Result(Static):
     """What a traced function gives back as it is."""
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class InOrder:
+    """The leaves of a pytree, in an order that is the same in every process.
+
+    NumPyro orders a distribution's by their names' hashes, so JAX's cache would miss a program.
+    """
+
+    leaves: list[Any]
+    form: Static = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: Any) -> "InOrder":
+        """Flattens a pytree."""
+        leaves, treedef = jax.tree.flatten(tree)
+        order = _order(treedef)
+        return cls([leaves[i] for i in order], Static((treedef, tuple(np.argsort(order).tolist()))))
+
+    def tree(self) -> Any:
+        """The pytree again."""
+        treedef, places = self.form.value
+        return treedef.unflatten([self.leaves[i] for i in places])
+
+
+def _order(treedef: Any, start: int = 0) -> list[int]:
+    if (node := treedef.node_data()) is None:
+        return [start]
+    children = treedef.children()
+    starts = itertools.accumulate((child.num_leaves for child in children), initial=start)
+    parts = list(map(_order, children, starts))
+    if issubclass(node[0], Distribution) and len(
+        names := node[0].gather_pytree_data_fields()
+    ) == len(parts):
+        parts = [part for _, part in sorted(zip(names, parts, strict=True))]
+    return [i for part in parts for i in part]
+
+
 def is_numeric(leaf: Any) -> bool:
     """Whether a pytree leaf can be traced. Python integers are taken for sizes, and are not."""
     if isinstance(leaf, np.ndarray | np.generic):
@@ -101,14 +141,16 @@ class _Programs:
     def __init__(self, fn: Callable[..., Any]) -> None:
         @functools.lru_cache(maxsize=_PROGRAMS_KEPT)
         def program(treedef: Any, statics: tuple[Static | None, ...]) -> _Program:
-            def call(arrays: list[Any]) -> Any:
-                rest = iter(arrays)
-                leaves = [next(rest) if static is None else static.value for static in statics]
+            places = [i for i in _order(treedef) if statics[i] is None]
+
+            def call(arrays: list[Any]) -> InOrder:
+                given = dict(zip(places, arrays, strict=True))
+                leaves = [given[i] if x is None else x.value for i, x in enumerate(statics)]
                 args, kwargs = treedef.unflatten(leaves)
-                return fn(*args, **kwargs)
+                return InOrder.of(fn(*args, **kwargs))
 
             call.__name__ = fn.__name__
-            return _Program(call)
+            return _Program(call, places)
 
         self._program = program
 
@@ -116,14 +158,15 @@ class _Programs:
         """The program for these arguments, and the one list that it takes."""
         leaves, treedef = jax.tree.flatten((args, kwargs))
         statics = tuple(None if is_numeric(leaf) else Static(leaf) for leaf in leaves)
-        arrays = [leaf for leaf, static in zip(leaves, statics, strict=True) if static is None]
-        return self._program(treedef, statics), arrays
+        program = self._program(treedef, statics)
+        return program, [leaves[i] for i in program.places]
 
 
 class _Program:
     """A function of a list of arrays, which is traced once however it is then compiled."""
 
-    def __init__(self, call: Callable[[list[Any]], Any]) -> None:
+    def __init__(self, call: Callable[[list[Any]], InOrder], places: list[int]) -> None:
+        self.places = places  # Of those arrays, among the leaves of the arguments.
         self.nested, self._outermost = jax.jit(call), dict[Any, Any]()
         self._call, self._is_brief = call, dict[Hashable, bool]()
 
@@ -166,12 +209,12 @@ def compiled(fn: Callable[P, R]) -> Callable[P, R]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         program, arrays = programs.find(args, kwargs)
         if _is_traced():
-            return program.nested(arrays)
+            return program.nested(arrays).tree()
         run = program.outermost(arrays, not (_is_brief.get() and program.is_brief(arrays)))
         if (submesh := devices.submesh_of(arrays)) is None:
-            return run(arrays)
+            return run(arrays).tree()
         with backend.partitioning(submesh):
-            return devices.local(run(arrays))
+            return devices.local(run(arrays)).tree()
 
     return wrapper
 
@@ -205,7 +248,7 @@ def of_shapes(fn: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         program, arrays = programs.find(args, kwargs)
-        return program.nested.trace(arrays).out_tree.unflatten([]).value
+        return program.nested.trace(arrays).out_tree.unflatten([]).tree().value
 
     return wrapper
 
@@ -226,7 +269,7 @@ def prepared(fn: Callable[P, R]) -> Callable[P, Callable[[], R]]:
 
         def job() -> R:
             with jax.enable_x64(is_x64):
-                return jax.block_until_ready(executable(arrays))
+                return jax.block_until_ready(executable(arrays)).tree()
 
         return job
 

@@ -76,7 +76,7 @@ def _may_pad(target: Target) -> bool:
         and sum(x.size for x in call.data.values()) <= _MOST_NUMBERS
         and not (call.sources or call.given or call.padded or target.training)
         and not (structure.enumerated or structure.processes("is_by_row"))
-        and not any(plate.subsamples for plate in structure.plates)
+        and not any(plate.subsample_size for plate in structure.plates)
         and not any(site.is_scanned for site in structure.sites)
     )
 

@@ -172,5 +172,7 @@ def draw_rows(rng_key: jax.Array, size: int, batch_size: int, step: Any = None) 
 
 def _strides(narrow: int, wide: int) -> np.ndarray:
     """Steps that visit all of an arc of either width. One order for all epochs would bias a fit."""
-    steps = np.unique(np.linspace(1, max(min(wide, 2**30 // wide), 1), 257).astype(int))
-    return steps[np.gcd(steps, narrow * wide) == 1]
+    steps = np.linspace(1, max(min(wide, 2**30 // wide), 1), 257).astype(int)
+    while (has_factor := np.gcd(steps, narrow * wide) > 1).any():
+        steps -= has_factor
+    return np.unique(steps)

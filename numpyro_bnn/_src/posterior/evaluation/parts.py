@@ -1,5 +1,6 @@
 """Going through stacked distributions in parts: by draws for sums, and by rows for ranks."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -51,13 +52,17 @@ def with_padding(fn: Callable[..., Any], stacked: Any, shape: Shape, *args: Any)
 
     held |= {name: longer(held[name]) for name in _with_rows(family, held, shape[:depth])}
     args = tuple(longer(x) if np.ndim(x) > 1 else x for x in args)
-    found = _of_rebuilt(fn, family, held, (length, *shape[1:]), *args)
+    found = _of_parameters(fn)(family, held, (length, *shape[1:]), *args)
     return jax.tree.map(lambda x: np.asarray(x)[:, :size], found)
 
 
-@compiled
-def _of_rebuilt(fn: Callable[..., Any], family: Any, held: dict[str, Any], *args: Any) -> Any:
-    return fn(_rebuilt(family, held), *args)
+@functools.cache
+def _of_parameters(fn: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(fn)
+    def wrapper(family: Any, held: dict[str, Any], *args: Any) -> Any:
+        return fn(_rebuilt(family, held), *args)
+
+    return compiled(wrapper)
 
 
 def _with_rows(family: Any, held: dict[str, Any], batch_shape: Shape) -> list[str]:

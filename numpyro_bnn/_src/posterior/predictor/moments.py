@@ -19,6 +19,9 @@ class Moments(Mapping):
 
     Their shapes and meanings are those of a `Prediction`. In an exported program they are a dict.
 
+    Args:
+        arrays: The arrays by name.
+
     Attributes:
         mean: The predictive mean.
         std: The predictive standard deviation, which includes the observation noise.

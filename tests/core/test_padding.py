@@ -1,0 +1,121 @@
+"""Data of other sizes meets compiled code, and no result depends on the rows that are added."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from cases import NOISE, assert_gaussian, fit, linear, linear_posterior, regression_data
+from gp_cases import X_NEW, X, Y, conditional, rbf
+from scipy.stats import multivariate_normal
+
+import numpyro_bnn as bnn
+from numpyro_bnn._src.model.derived.padded import padded_size, padding_of
+from numpyro_bnn._src.model.target import read_model
+
+
+def test_thirty_sizes_in_a_row_need_at_most_two_programs_and_few_more_rows():
+    sizes = np.array([padded_size(n) for n in range(1, 70_000)])
+    assert all(len(set(sizes[i : i + 30])) <= 2 for i in range(0, len(sizes), 7))
+    added = sizes - np.arange(1, 70_000)
+    assert added.min() == 0 and np.all(added < np.maximum(32, sizes / 16))
+
+
+@pytest.mark.parametrize(
+    ("method", "batch_size"),
+    [("laplace", None), ("ivon", 20), pytest.param("nuts", None, marks=pytest.mark.slow)],
+)
+def test_a_grown_table_compiles_nothing_and_has_its_own_posterior(
+    method, batch_size, key, compiles
+):
+    x, y = regression_data(64)
+    for size in (50, 51, 64):
+        posterior = fit(linear, x[:size], y[:size], method=method, batch_size=batch_size)
+        prediction = posterior.predict(key, x[: size - 15])
+        prediction.interval(), bnn.diagnostics.scores(prediction, y[: size - 15])
+        assert size == 50 or compiles == []
+        draws = posterior.sample_unconstrained(key, 4000)
+        assert_gaussian(draws, *linear_posterior(x[:size], y[:size]), method)
+        assert posterior.target.call.data.keys() == {"x", "y"}
+        assert posterior.target.num_observations == size and prediction.shape == (size - 15,)
+        compiles.clear()
+
+
+def test_an_exact_gp_keeps_its_evidence_and_predictions_as_it_grows(key, compiles):
+    def model(x, y=None):
+        mean = numpyro.sample("mean", dist.Normal(0, 1e-3))
+        bnn.gp.marginal("y", bnn.gp.kernels.RBF(0.8, 1.5), x, 0.3, obs=y, mean=mean)
+
+    for size in (11, 12, 30):
+        x, y = X[:size], Y[:size]
+        posterior = fit(model, x, y, method="laplace")
+        prediction, (mean, covariance) = posterior.predict(key, X_NEW), conditional(y, old=x)
+        np.testing.assert_allclose(prediction.mean, mean, atol=1e-3)
+        np.testing.assert_allclose(prediction.epistemic_std**2, np.diag(covariance), atol=1e-3)
+        evidence = multivariate_normal.logpdf(y, cov=rbf(x, x) + 0.3**2 * np.eye(size))
+        assert posterior.log_evidence == pytest.approx(evidence, abs=0.01)
+        assert size == 11 or compiles == []
+        compiles.clear()
+
+
+def written(features=lambda x: x, prior=lambda x: 2.0, start=lambda x: 1.0):
+    def model(x, y=None):
+        w = numpyro.sample("w", dist.Normal(0, prior(x)).expand([3]).to_event(1))
+        scale = NOISE * numpyro.param("scale", start(x))
+        with numpyro.plate("data", len(x)):
+            numpyro.sample("y", dist.Normal(features(x) @ w, scale), obs=y)
+
+    return model
+
+
+def with_kernel(lengthscale):
+    return lambda x, y: bnn.gp.marginal("y", bnn.gp.kernels.RBF(lengthscale(x)), x, 0.3, obs=y)
+
+
+READ_THEIR_ROWS = {
+    "mean": written(lambda x: x - x.mean(0)),
+    "last": written(lambda x: x - x[-1]),
+    "position": written(lambda x: x * jnp.linspace(0, 1, len(x))[:, None]),
+    "cumulative": written(lambda x: jnp.cumsum(x, 0)),
+    "orthogonal": written(lambda x: jnp.linalg.qr(x)[0]),
+    "sorted": written(lambda x: jnp.sort(x, 0)),
+    "branch": written(lambda x: jnp.sin(x) if len(x) < 25 else jnp.cos(x)),
+    "power": written(lambda x: x ** (len(x) // 10)),
+    "columns": written(lambda x: jnp.tile(x, 3)[:, len(x) // 10 : len(x) // 10 + 3]),
+    "count": written(prior=lambda x: len(x) ** -0.5),
+    "spread": written(prior=lambda x: x.std()),
+    "start": written(start=lambda x: x.std()),
+    "kernel": with_kernel(lambda x: x.std()),
+    "kernel's count": with_kernel(lambda x: 10 / len(x)),
+}
+
+
+@pytest.mark.parametrize("name", READ_THEIR_ROWS)
+def test_a_model_that_would_notice_is_not_padded(name):
+    def pads(model):
+        return padding_of(read_model(model, regression_data(20), None).target) is not None
+
+    assert pads(with_kernel(lambda x: 1.0) if "kernel" in name else written(jnp.tanh))
+    assert not pads(READ_THEIR_ROWS[name])
+
+
+@pytest.mark.filterwarnings("ignore:The prediction of site")
+def test_new_rows_that_interact_are_not_padded_either(key):
+    x, y = regression_data(20)
+    posterior = fit(lambda x, y=None: linear(x - x.mean(0), y), x, y, method="map")
+    expected = (x[:5] - x[:5].mean(0)) @ posterior.distribution.mean
+    np.testing.assert_allclose(posterior.predict(key, x[:5]).mean, expected, atol=1e-5)
+
+
+def test_a_global_that_changes_after_many_predictions_is_still_seen(key):
+    settings = {"gain": np.ones(1)}
+
+    def model(x, y=None):
+        linear(x * settings["gain"], y)
+
+    x, y = regression_data(20)
+    posterior = fit(model, x, y, method="map")
+    first, _ = (posterior.predict(key, x[:3]).mean for _ in range(2))
+    settings["gain"][:] = 2
+    with pytest.warns(UserWarning, match="The model has changed"):
+        np.testing.assert_allclose(posterior.predict(key, x[:3]).mean, 2 * first, rtol=1e-5)
