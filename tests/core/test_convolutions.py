@@ -45,6 +45,6 @@ def test_a_loop_of_gradients_has_the_fast_layout_and_the_same_result():
 def test_a_large_sum_keeps_its_precision(monkeypatch):
     monkeypatch.setattr(backend, "has_fast_sums", lambda: False)
     x = np.random.default_rng(0).random((4, 900, 32), np.float32)
-    program = jax.jit(rewritten_for_cpu(lambda x: jnp.sum(x**2)))
+    program = jax.jit(rewritten_for_cpu(lambda x: (x**2).sum()))
     assert "dot_general" in program.lower(x).as_text()
     np.testing.assert_allclose(program(x), np.sum(x.astype(float) ** 2), rtol=1e-6)

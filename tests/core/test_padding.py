@@ -1,5 +1,8 @@
 """Data of other sizes meets compiled code, and no result depends on the rows that are added."""
 
+import types
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -72,6 +75,20 @@ def with_kernel(lengthscale):
     return lambda x, y: bnn.gp.marginal("y", bnn.gp.kernels.RBF(lengthscale(x)), x, 0.3, obs=y)
 
 
+def by_row(x):
+    return x - x.mean()
+
+
+class Scaled(bnn.gp.kernels.Kernel):
+    static = ("scale",)
+
+    def __init__(self, scale):
+        self.scale = scale
+
+    def _matrix(self, x1, x2):
+        return self.scale() * x1 @ x2.T
+
+
 READ_THEIR_ROWS = {
     "mean": written(lambda x: x - x.mean(0)),
     "last": written(lambda x: x - x[-1]),
@@ -82,10 +99,13 @@ READ_THEIR_ROWS = {
     "branch": written(lambda x: jnp.sin(x) if len(x) < 25 else jnp.cos(x)),
     "power": written(lambda x: x ** (len(x) // 10)),
     "columns": written(lambda x: jnp.tile(x, 3)[:, len(x) // 10 : len(x) // 10 + 3]),
+    "blocks": written(lambda x: x * jnp.repeat(jnp.array([1.0, 2.0]), len(x) // 2)[:, None]),
+    "named": written(jax.jit(by_row)),
     "count": written(prior=lambda x: len(x) ** -0.5),
     "spread": written(prior=lambda x: x.std()),
     "start": written(start=lambda x: x.std()),
     "kernel": with_kernel(lambda x: x.std()),
+    "kernel's closure": lambda x, y: bnn.gp.marginal("y", Scaled(lambda: x.std()), x, 0.3, obs=y),
     "kernel's count": with_kernel(lambda x: 10 / len(x)),
 }
 
@@ -107,15 +127,26 @@ def test_new_rows_that_interact_are_not_padded_either(key):
     np.testing.assert_allclose(posterior.predict(key, x[:5]).mean, expected, atol=1e-5)
 
 
-def test_a_global_that_changes_after_many_predictions_is_still_seen(key):
-    settings = {"gain": np.ones(1)}
+@pytest.mark.parametrize("repeat", [jnp.repeat, jnp.tile])
+def test_groups_that_follow_the_row_number_take_no_minibatches(repeat):
+    def model(x, y=None):
+        means = numpyro.sample("means", dist.Normal().expand([3]).to_event(1))
+        numpyro.sample("y", dist.Normal(repeat(means, len(x) // 3) + x[:, 0], 1), obs=y)
+
+    with pytest.raises(ValueError, match="`batch_size` cannot be used"):
+        bnn.Target.from_model(model, *regression_data(60), batch_size=6)
+
+
+@pytest.mark.parametrize("settings", [types.SimpleNamespace(), types.ModuleType("settings")])
+def test_a_global_that_changes_after_many_predictions_is_still_seen(settings, key):
+    settings.gain = np.ones(1, "f")
 
     def model(x, y=None):
-        linear(x * settings["gain"], y)
+        linear(x * settings.gain, y)
 
     x, y = regression_data(20)
     posterior = fit(model, x, y, method="map")
     first, _ = (posterior.predict(key, x[:3]).mean for _ in range(2))
-    settings["gain"][:] = 2
+    settings.gain[:] = 2
     with pytest.warns(UserWarning, match="The model has changed"):
         np.testing.assert_allclose(posterior.predict(key, x[:3]).mean, 2 * first, rtol=1e-5)

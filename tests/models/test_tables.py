@@ -154,7 +154,7 @@ def test_traced_numbers_are_encoded_as_on_the_host():
         np.testing.assert_allclose(
             jax.jit(model.encode_inputs)(x), model.encode_inputs(x), atol=1e-4
         )
-    with pytest.raises(ValueError, match="`Predictor.encode`"):
+    with pytest.raises(ValueError, match="its 31 features"):
         jax.jit(MODEL.encode_inputs)(np.zeros((2, 6)))
 
 

@@ -38,7 +38,7 @@ def test_chains_are_dealt_out_to_devices(placements, compiles):
     for _ in range(2):
         compiles.clear()
         found = fit(linear, X, Y, method=NUTS, mesh=mesh_of("chains"))
-    assert placements == {((0, 203),), ((1, 203),)} and not compiles
+    assert placements == {((0, PADDED),), ((1, PADDED),)} and not compiles
     np.testing.assert_array_equal(found.distribution.values, expected.distribution.values)
 
 
@@ -77,7 +77,7 @@ def test_rows_that_are_on_devices_already_stay_there(on_devices, placements, key
 def test_members_are_dealt_out_to_devices(placements, key):
     method = bnn.methods.ensemble(bnn.methods.map_estimate(num_steps=3), num_members=3)
     found = fit(linear, X, Y, method=method, mesh=mesh_of("members")).distribution.values
-    assert placements == {((0, 203),), ((1, 203),)}
+    assert placements == {((0, PADDED),), ((1, PADDED),)}
     np.testing.assert_array_equal(found, fit(linear, X, Y, method=method).distribution.values)
     assert len(np.unique(found[..., 0])) == 3
 
@@ -106,7 +106,7 @@ def test_chains_in_lockstep_are_dealt_out_too(monkeypatch, placements):
     monkeypatch.setattr(backend, "vectorizes_chains", lambda: True)
     method = bnn.methods.mclmc(num_steps=2000, num_chains=4)
     values = fit(linear, X, Y, method=method, mesh=mesh_of("chains")).distribution.values
-    assert placements == {((0, 203),), ((1, 203),)} and len(np.unique(values[:, -1, 0])) == 4
+    assert placements == {((0, PADDED),), ((1, PADDED),)} and len(np.unique(values[:, -1, 0])) == 4
     assert_gaussian(values.reshape(-1, 3), *linear_posterior(X, Y), "mclmc")
 
 

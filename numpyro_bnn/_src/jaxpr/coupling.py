@@ -48,6 +48,7 @@ _COUNT = Dependence(Reads.ALL_ROWS, "the number of rows")
 _LAYOUT = {"broadcast_in_dim", "copy", "reshape", "squeeze"}
 _PICKING = {"dynamic_slice", "gather", "rev", "slice", "split", "tile"}
 _SHAPES = {"limit_indices", "new_sizes", "shape", "slice_sizes"}
+_BY_ROW = "numpyro_bnn.row_by_row"
 _ALONG_AXIS = {"concatenate", "pad", "sort"}
 _CAUSES = {
     "dot_general": "a matrix product over the rows",
@@ -70,6 +71,7 @@ def row_by_row(fn: Callable[[Any], Any], x: Any) -> Any:
     def by_row(x: jax.Array) -> Any:
         return fn(x)
 
+    by_row.__name__ = _BY_ROW
     return jax.jit(by_row)(x) if isinstance(x, jax.core.Tracer) else fn(x)
 
 
@@ -167,7 +169,7 @@ def _outputs(eqn: JaxprEqn, twin: JaxprEqn, given: list[Dependence], rows: int) 
     has_rows = any(map(_row_axes, (*eqn.invars, *eqn.outvars), (*twin.invars, *twin.outvars)))
     if name == "jit" and eqn.params["name"] == "diagonal" and has_rows:  # It keeps the own pair.
         return [_UNKNOWN]
-    if name == "jit" and eqn.params["name"] == "by_row":
+    if name == "jit" and eqn.params["name"] == _BY_ROW:
         return [_join(given, True)] * len(eqn.outvars)
     if key := CALLS.get(name):
         return _follow(eqn.params[key], twin.params[key], given, rows)
@@ -242,13 +244,26 @@ def _step(eqn: JaxprEqn, twin: JaxprEqn, given: list[Dependence], rows: int) -> 
     if len(axes) > 1:
         return _PAIRS if given.count(_OWN) > 1 else _UNKNOWN
     if not _works_along_rows(eqn, inner, axes[0], rows):
-        is_known = name == "reshape" or input_cuts(eqn, Cut(axes[0]), rows) is not None
-        return joined if is_known else max(_UNKNOWN, joined)
+        return joined if _is_known(eqn, inner, axes[0], rows, joined) else max(_UNKNOWN, joined)
     if name == "reshape" and joined == _NOTHING:
-        return joined
+        return _UNKNOWN
     # Two sets of rows may be stacked to pass through one network, and then be parted again.
     is_stacked = name == "concatenate" and all(inner) and joined != _NOTHING
     return _UNKNOWN if is_stacked else Dependence(Reads.OTHER_ROWS, cause)
+
+
+def _is_known(
+    eqn: JaxprEqn, inner: list[list[int]], axis: int, rows: int, read: Dependence
+) -> bool:
+    """Whether each row of an operation's output is surely made of the same row of its inputs."""
+    shape = eqn.outvars[0].aval.shape
+    if eqn.primitive.name != "reshape":
+        return shape[axis] % rows == 0 and input_cuts(eqn, Cut(axis), rows) is not None
+    old, own = eqn.invars[0].aval.shape, inner[0]
+    if len(own) != 1 or math.prod(old[: own[0]]) != math.prod(shape[:axis]):
+        return False
+    # What is the same in every row need not be the same all along an axis that merges them.
+    return old[own[0]] == shape[axis] or read == _OWN
 
 
 def _as_index(

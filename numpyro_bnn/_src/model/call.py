@@ -66,9 +66,10 @@ class Call:
     padded: tuple[str, ...] = field(default=(), metadata={"static": True})
 
     def __call__(self) -> Any:
-        model, args, kwargs = self.with_sources(lambda rows: rows.whole()).unpack()
+        whole = self.with_sources(lambda rows: rows.whole())
+        model, args, kwargs = whole.unpack()
         model = model.forward if isinstance(model, EncodedModel) else model
-        with mask_rows(self.padded, self.arrays[REAL_ROWS]) if self.padded else nullcontext():
+        with mask_rows(self.padded, whole.arrays[REAL_ROWS]) if self.padded else nullcontext():
             return model(*args, **kwargs)
 
     def _leaves(self) -> dict[str, Any]:

@@ -37,7 +37,6 @@ from numpyro_bnn._src.model.tracing import bijector, is_factor, run
 from numpyro_bnn._src.model.weighting.jacobians import own_scale
 from numpyro_bnn._src.model.weighting.missing import is_masked, observed_half
 from numpyro_bnn._src.options import fixed_key
-from numpyro_bnn._src.runtime.compiled import is_numeric
 from numpyro_bnn._src.types import Message, Trace
 
 #: A "fixed" site is a sample site whose value the user has substituted without observing it. The
@@ -254,7 +253,7 @@ def inspect_call(
             for m in trace.values()
         ]
         exact = {
-            name: ((fn.of_rows, state.inputs), [*filter(is_numeric, jax.tree.leaves(state.kernel))])
+            name: ((fn.of_rows, state.inputs), state.kernel(jnp.ones((2, *state.inputs.shape[1:]))))
             for name, (_, state, *_) in zip(names, handler.records, strict=True)
             if isinstance(fn := unwrap(trace[name]["fn"]), JointRows)
         }

@@ -5,6 +5,7 @@ array's identity for as long as any traced program holds it. A later trace so mi
 place, and after a switch of x64 it fails on the copy's type.
 """
 
+import dis
 import functools
 import gc
 import itertools
@@ -23,6 +24,7 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("jax", "jaxlib", "numpy", "scipy", "pandas", "numpyro", "numpyro_bnn"),
     *("flax", "equinox", "optax"),
 }
+_LOOKUPS = {"environ", "getenv", "getattr", "globals", "import_module", "modules"}
 _MOST_OBJECTS, _MOST_ITEMS = 5000, 1000  # In all, and of one container.
 
 
@@ -98,6 +100,20 @@ def _named_by(function: FunctionType) -> list[Any]:
 def _names(code: CodeType) -> frozenset[str]:
     inner = (_names(x) for x in code.co_consts if isinstance(x, CodeType))
     return frozenset(code.co_names).union(*inner)
+
+
+def is_opaque(value: Any) -> bool:
+    """Whether the user's code could reach more through a value than `parts_of` gives."""
+    if isinstance(value, ModuleType):
+        return not _is_library(value.__name__)
+    if not isinstance(value, FunctionType) or _is_library(value.__globals__.get("__name__")):
+        return False
+    return bool(_names(value.__code__) & _LOOKUPS) or _imports(value.__code__)
+
+
+def _imports(code: CodeType) -> bool:
+    inner = (x for x in code.co_consts if isinstance(x, CodeType))
+    return dis.opmap["IMPORT_NAME"] in code.co_code[::2] or any(map(_imports, inner))
 
 
 def _is_library(module: object) -> bool:

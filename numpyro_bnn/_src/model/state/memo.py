@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from numpyro_bnn._src.model.state.closures import parts_of
+from numpyro_bnn._src.model.state.closures import is_opaque, parts_of
 from numpyro_bnn._src.model.state.settings import Settings
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Snapshot:
             queue.extend(parts := _parts(value))
             if not _is_frozen(value):
                 self._mutable.append((value, parts))
-        self._is_whole = not queue
+        self._is_whole = not queue and not any(map(is_opaque, seen.values()))
 
     def is_current(self) -> bool:
         """Whether none of that has changed."""

@@ -1,5 +1,6 @@
 """`Predictor`: a posterior's predictions as a pure function."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,7 +56,9 @@ class Predictor:
         """The number of draws."""
         return sum(len(x.draws.stacked[0]) for x in self._functions)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Moments:
+    def __call__(
+        self, *args: Any, model_kwargs: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> Moments:
         """Predicts the site.
 
         Inputs that are not traced get the checks of `Posterior.predict`. For ``jax.export``, the
@@ -63,11 +66,13 @@ class Predictor:
 
         Args:
             *args: The model's arguments, with the rows first. Labels may be left out.
-            **kwargs: Its keyword arguments.
+            model_kwargs: Its keyword arguments, as `Posterior.predict` takes them.
+            **kwargs: The same, one by one.
 
         Returns:
             The mean and the spread of the prediction, and the mean under each draw.
         """
+        kwargs = {**(model_kwargs or {}), **kwargs}
         if not args and not kwargs:
             raise ValueError(_NO_DATA)
         leaves, target = jax.tree.leaves((args, kwargs)), self._target
