@@ -94,7 +94,7 @@ class Gaussian:
         Returns:
             The diagonal of the covariance, of shape (size,).
         """
-        return self.structure.variance()
+        return _variance(self.structure)
 
     def covariance(self) -> jax.Array:
         """Computes the whole covariance, whose memory grows as the square of ``size``.
@@ -104,6 +104,11 @@ class Gaussian:
         """
         root = self.structure.color(jnp.eye(len(self.mean)))
         return jnp.matmul(root.T, root, precision="highest")
+
+
+@compiled
+def _variance(structure: Structure) -> jax.Array:
+    return structure.variance()
 
 
 @compiled

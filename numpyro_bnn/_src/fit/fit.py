@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from numpyro_bnn._src.algorithms.method import Method, check_method, runner_for, takes_padding
+from numpyro_bnn._src.algorithms.method import Method, check_method, runner_for
 from numpyro_bnn._src.data.loader import Loader, read_epoch
 from numpyro_bnn._src.fit.agreement import require_agreement
 from numpyro_bnn._src.fit.callbacks import Callback, Watch
@@ -150,8 +150,8 @@ def fit(
         borrows = mesh is None and loader is None and not (method and method.full_batch)
         reading = _read(model, args, kwargs, method, batch_size, borrows=borrows, **options)
         own_rows, restore = reading.target, partial(without_padding, reading.target)
-        if loader is None and (method is None or takes_padding(method)):
-            reading, batch_size = with_padding(reading, batch_size, splits_rows=searches)
+        if loader is None:
+            reading, batch_size = with_padding(reading, method, batch_size, splits_rows=searches)
         method, target = _settled(reading, method, batch_size, runner, loader is not None)
         if loader is not None:
             runner = replace(runner, epochs=LoaderEpochs(loader, target, model_kwargs))

@@ -2,25 +2,34 @@
 
 from dataclasses import replace
 
-from numpyro_bnn._src.model.derived.padded import padding_of, unpadded
+from numpyro_bnn._src.algorithms.method import Method, takes_padding
+from numpyro_bnn._src.model.derived.padded import LEAST_STEP, padding_of, unpadded
 from numpyro_bnn._src.model.target import Reading, Target
 from numpyro_bnn._src.posterior import Posterior
 
 _LEAST_REAL = 0.75  # The share of real rows, below which a part of the rows would hold too few.
+_OPTIMIZERS = (
+    "map",
+    "laplace",
+)  # On few rows they end so soon that sizes may lie twice as far apart.
 
 
 def with_padding(
-    reading: Reading, batch_size: int | None, splits_rows: bool
+    reading: Reading, method: Method | None, batch_size: int | None, splits_rows: bool
 ) -> tuple[Reading, int | None]:
     """The reading on padded rows if its model allows that, and the batch size that goes with it.
 
     Args:
         reading: The model on the user's rows.
+        method: The one that the user has named.
         batch_size: The one that the user has asked for.
         splits_rows: Whether some rows will be held out.
     """
     target = reading.target
-    if (padding := padding_of(target, reading.inspection)) is None:
+    if method is not None and not takes_padding(method):
+        return reading, batch_size
+    is_quick = method is not None and method.name in _OPTIMIZERS and not (batch_size or splits_rows)
+    if (padding := padding_of(target, reading.inspection, LEAST_STEP * (1 + is_quick))) is None:
         return reading, batch_size
     padded = replace(target, call=padding.call, structure=padding.structure)
     size, count = target.num_observations, padded.num_observations

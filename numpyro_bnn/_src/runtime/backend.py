@@ -14,7 +14,6 @@ from threadpoolctl import threadpool_limits
 
 _ALIGNMENT = 64
 _BLAS_LOCK, _BLAS_LIMIT, _blas_users = threading.Lock(), contextlib.ExitStack(), 0
-_UNOPTIMIZED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 _RELEASE = tuple(int(part) for part in jaxlib.__version__.split(".")[:3] if part.isdigit())
 
 
@@ -34,7 +33,7 @@ def options_for(arguments: Iterable[Any], optimize: bool = True) -> tuple[tuple[
     """
     if not _on_cpu(arguments):
         return ()
-    return tuple((_cpu_options() | ({} if optimize else _UNOPTIMIZED)).items())
+    return tuple((_cpu_options() | ({} if optimize else _unoptimized())).items())
 
 
 def _cpu_options() -> dict[str, Any]:
@@ -42,9 +41,13 @@ def _cpu_options() -> dict[str, Any]:
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if not has_fast_sums():
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-    if _RELEASE < (0, 11):  # The older code generator compiles much sooner, to code as fast.
-        options["xla_cpu_use_fusion_emitters"] = False
-    return options
+    # Higher levels give code that is no faster, and spend seconds on each random generator.
+    return options | {"xla_backend_optimization_level": 1}
+
+
+def _unoptimized() -> dict[str, Any]:
+    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+    return options | ({"xla_cpu_use_fusion_emitters": False} if _RELEASE < (0, 11) else {})
 
 
 def has_fast_sums() -> bool:

@@ -20,7 +20,7 @@ from numpyro_bnn._src.model.minibatches import minibatched, try_minibatched
 from numpyro_bnn._src.model.sites import Inspection, inspect_arguments, inspect_call
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.runtime.compiled import compiled
-from numpyro_bnn._src.runtime.sources import Stored
+from numpyro_bnn._src.runtime.sources import Rows, Stored
 
 
 def on_arguments(target: Target, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> Target:
@@ -55,7 +55,7 @@ def split(target: Target, share: float, rng_key: jax.Array) -> tuple[Target, Tar
         chosen, arrays = np.sort(chosen), dict(target.call.arrays)
         for name in names:
             array = arrays[name]
-            arrays[name] = array.subset(chosen) if isinstance(array, Stored) else array[chosen]
+            arrays[name] = _subset(array, chosen)
         try:
             inspection = inspect_call(replace(target.call, arrays=arrays))
         except Exception as error:  # The model's own code may raise anything.
@@ -68,6 +68,12 @@ def split(target: Target, share: float, rng_key: jax.Array) -> tuple[Target, Tar
     if target.batching:
         kept = minibatched(kept, target.batching.batch_size)
     return kept, part(order[:count])
+
+
+def _subset(array: Any, chosen: np.ndarray) -> Any:
+    if isinstance(array, Rows):
+        return array.subset(chosen) if isinstance(array, Stored) else array[chosen]
+    return jax.device_put(np.asarray(array)[chosen])  # Indexing it in JAX would compile.
 
 
 def _on(target: Target, inspection: Inspection) -> Target:

@@ -19,7 +19,7 @@ from numpyro_bnn._src.model.sites import Inspection, Structure, inspect_call
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.runtime.compiled import eagerly
 
-_LEAST_STEP = 32  # Between two numbers of rows.
+LEAST_STEP = 32  #: Between two numbers of rows.
 _STEPS_A_DOUBLING = 16
 _MOST_NUMBERS = 2**22  # Larger data is not copied, and takes longer to fit than to compile.
 
@@ -38,9 +38,9 @@ class Padding(NamedTuple):
     unmasked: tuple[Call, Structure]
 
 
-def padded_size(size: int) -> int:
-    """The next multiple of 32, or above 1,024 of a 16th to a 32nd of the size."""
-    step = max(_LEAST_STEP, 2 ** (size.bit_length() - 1) // _STEPS_A_DOUBLING)
+def padded_size(size: int, least_step: int = LEAST_STEP) -> int:
+    """The next multiple of ``least_step``, or for a large size of a 16th to a 32nd of it."""
+    step = max(least_step, 2 ** (size.bit_length() - 1) // _STEPS_A_DOUBLING)
     return -(-size // step) * step
 
 
@@ -53,16 +53,21 @@ def with_copies(call: Call, names: Collection[str], size: int) -> Call:
     return replace(call, arrays=call.arrays | {name: longer(call.arrays[name]) for name in names})
 
 
-def padding_of(target: Target, inspection: Inspection | None = None) -> Padding | None:
+def padding_of(
+    target: Target, inspection: Inspection | None = None, least_step: int = LEAST_STEP
+) -> Padding | None:
     """The padding of a target, if its program shows that this leaves its density as it is.
 
     Args:
         target: A target that is not padded.
         inspection: That of its call, if it is at hand.
+        least_step: As for `padded_size`. The first padding that is found stays the target's.
     """
     if "padding" not in target.memo:
         with eagerly():
-            target.memo["padding"] = _padding(target, inspection) if _may_pad(target) else None
+            target.memo["padding"] = (
+                _padding(target, inspection, least_step) if _may_pad(target) else None
+            )
     return target.memo["padding"]
 
 
@@ -81,10 +86,10 @@ def _may_pad(target: Target) -> bool:
     )
 
 
-def _padding(target: Target, inspection: Inspection | None) -> Padding | None:
+def _padding(target: Target, inspection: Inspection | None, least_step: int) -> Padding | None:
     call, structure = target.call, target.structure
     size = rows.count_rows(call, structure) or 0
-    names, count = call.of_length(size), padded_size(size)
+    names, count = call.of_length(size), padded_size(size, least_step)
     try:
         longer = inspect_call(with_copies(call, names, count + (count == size)))
         if not _treats_rows_alone(inspection or inspect_call(call), longer, size):
