@@ -25,7 +25,7 @@ def public(module, prefix=""):
 
 PUBLIC = dict(public(bnn)) | dict(public(importlib.import_module("numpyro_bnn.extend"), "extend."))
 PUBLIC |= dict(public(importlib.import_module("numpyro_bnn.sklearn"), "sklearn."))
-for cls in (bnn.Posterior, bnn.Prediction, bnn.Gaussian, bnn.Draws, bnn.Target):
+for cls in (bnn.Posterior, bnn.Prediction, bnn.Predictor, bnn.Gaussian, bnn.Draws, bnn.Target):
     for name in TARGET.split() if cls is bnn.Target else dir(cls):
         member = getattr(cls, name, None)
         if not name.startswith("_") and (inspect.isfunction(member) or inspect.ismethod(member)):

@@ -84,7 +84,7 @@ def starting(method: Method, start: Start) -> Method:
     assert isinstance(method.run, Algorithm)
     runs = method.run.run, method.run.brief, method.run.with_scales
     started: list[Any] = [run and partial(_run_from, run, start) for run in runs]
-    return replace(method, run=Algorithm(*started, takes_padding=method.run.takes_padding))
+    return replace(method, run=replace(Algorithm(*started), takes_padding=method.run.takes_padding))
 
 
 def _run_from(

@@ -261,7 +261,9 @@ def inspect_call(
 
     traced = jax.make_jaxpr(program, return_shape=True)
     closed, shapes = traced(_shapes_only(call), jax.eval_shape(fixed_key))
-    numbered, exact = jax.tree.structure(shapes).unflatten(range(len(closed.jaxpr.outvars)))
+    numbered, exact = jax.tree.unflatten(
+        jax.tree.structure(shapes), range(len(closed.jaxpr.outvars))
+    )
     places = dict(zip(types, numbered, strict=True))
     samples = {name: places[name] for name, kind in types.items() if kind == "sample"}
     variables = dict(zip(sorted(call.arrays), closed.jaxpr.invars, strict=False))

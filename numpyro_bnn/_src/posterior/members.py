@@ -63,7 +63,7 @@ class MemberDraws(NamedTuple, Generic[P]):
             if is_small(count * held.size):  # A server predicts under one key again and again.
                 drawn = Positions.of(jax.device_put(drawn[0][:])), forward_key
                 memo["positions"] = held, (words, count), drawn
-        return as_member(forward, posterior, linearize), *drawn
+        return as_member(forward, posterior, linearize), drawn[0], drawn[1]
 
     def for_sites(
         self, forward: Forward, sites: Iterable[Site], linearize: bool | None = None

@@ -1,5 +1,6 @@
 """Choosing a few draws whose predictions are those of many, by herding."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -37,7 +38,7 @@ def thinned_fields(
 ) -> dict[str, Any]:
     """The arguments of the `Posterior` that `Posterior.thin` gives."""
     target, held = posterior.target, posterior.distribution
-    members = posterior.members if posterior.record.is_ensemble else ()
+    members: tuple[Any, ...] = posterior.members if posterior.record.is_ensemble else ()
     if any(x.record.is_linearized for x in (posterior, *members)) or (members and target.params):
         raise ModelError(
             "The draws of this posterior predict only together with its linearisation, or with its "
@@ -77,7 +78,7 @@ def _on_few_rows(
         replace(inputs.forward, noise="shared"),
         inputs.site.shape,
     )
-    count = max(_MOST_ROWS * shape[0] // max(np.prod(shape), 1), 16) if shape else 0
+    count = max(_MOST_ROWS * shape[0] // max(math.prod(shape), 1), 16) if shape else 0
     if not shape or shape[0] <= count or not (names := row_arguments(target, inputs)):
         return forward, shape
     batching = target.batching or try_minibatched(target, 1).batching

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from numpyro_bnn._src.algorithms.vi.families import DiagonalGaussian, MeanField
+from numpyro_bnn._src.algorithms.vi.families.diagonal import inverse_root
 from numpyro_bnn._src.algorithms.vi.parts import (
     Clock,
     Estimate,
@@ -227,7 +228,7 @@ class SelfTuned(Step):
     ) -> tuple[Q, PyTree, jax.Array]:
         (i, num_steps), size, gradient = clock, view.target.layout.size, estimate.gradient
         innovation = jax.tree.map(
-            lambda g, u, s: (g - u) * jax.lax.rsqrt(s), gradient, memory.momentum, q["precision"]
+            lambda g, u, s: (g - u) * inverse_root(s), gradient, memory.momentum, q["precision"]
         )
         # This bounds the largest squared eigenvalue of the whitened Hessian, and holds the
         # minibatch noise too. Its root is what a rate must be small against.

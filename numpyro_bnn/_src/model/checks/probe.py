@@ -1,5 +1,6 @@
 """Checks that need one run of the model, and the search for a start where it is finite."""
 
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -15,6 +16,7 @@ from numpyro_bnn._src.model.families import mask_of, unwrap
 from numpyro_bnn._src.model.processes.health import fatal_error
 from numpyro_bnn._src.model.processes.messages import Processes
 from numpyro_bnn._src.model.processes.mixing import mixed
+from numpyro_bnn._src.model.rows.sets import once
 from numpyro_bnn._src.model.sites import inspect_call
 from numpyro_bnn._src.runtime.compiled import compiled, compiled_for_one_run
 from numpyro_bnn._src.types import Batch, Position
@@ -82,9 +84,10 @@ def _batches(target: BaseTarget, position: Position, has_gaps: bool) -> list[tup
         return [first, *(x for x in rest if has_gaps or _has_outside(target, position, x[1]))]
     first, *rest = target.batching.sweep(_MAX_ROWS)
     is_costly = target.layout.size * target.num_observations > _COSTLY
-    if not rest or has_gaps or not is_costly or not _is_plain_classifier(target):
-        return [first, *rest]
-    return [first]
+    is_plain = partial(_is_plain_classifier, target)
+    if is_costly and not has_gaps and once(target.call, target.structure, "classifier", is_plain):
+        return [first]
+    return [first, *rest]
 
 
 def _is_plain_classifier(target: BaseTarget) -> bool:

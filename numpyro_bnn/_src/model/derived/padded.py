@@ -121,8 +121,8 @@ def _treats_rows_alone(own: Inspection, longer: Inspection, size: int) -> bool:
     count = rows.count_rows(longer.call, longer.structure)
     if any(longer.structure.by_name[name].shape[0] != count for name in own.by_row):
         return False
-    programs = (ClosedJaxpr(x.jaxpr, x.consts) for x in (own, longer))
-    found = [x.reads for x in row_dependence(*programs, size, [*by_row, *own.shared])]  # type: ignore[call-arg]
+    first, second = (ClosedJaxpr(x.jaxpr, x.consts) for x in (own, longer))
+    found = [x.reads for x in row_dependence(first, second, size, [*by_row, *own.shared])]
     most = [Reads.OWN_ROW] * len(by_row) + [Reads.NOTHING] * len(own.shared)
     return all(map(int.__le__, found, most))
 

@@ -13,7 +13,8 @@ from numpyro_bnn._src.jaxpr.coupling import Dependence, Reads, row_dependence
 from numpyro_bnn._src.model.call import Call
 from numpyro_bnn._src.model.density import Term
 from numpyro_bnn._src.model.rows.batching import ARGUMENTS, Batching
-from numpyro_bnn._src.model.rows.sets import TRIAL_ROWS
+from numpyro_bnn._src.model.rows.sets import TRIAL_ROWS, once
+from numpyro_bnn._src.model.sites import Structure
 from numpyro_bnn._src.runtime.compiled import compiled_for_one_run
 from numpyro_bnn._src.types import Position, PyTree
 
@@ -57,7 +58,11 @@ def trace_rows(fn: Callable[..., PyTree], size: int, call: Call, *args: PyTree) 
 
 
 def classify(
-    call: Call, batching: Batching, position: Position, is_random: bool = False
+    call: Call,
+    structure: Structure,
+    batching: Batching,
+    position: Position,
+    is_random: bool = False,
 ) -> tuple[tuple[str, ...], dict[str, str]]:
     """The sites that add up over rows, and those that neither do that nor ignore the rows.
 
@@ -69,10 +74,13 @@ def classify(
         terms = _terms(call, batching, position, rows)
         return {name: term.weight * term.log_prob() for name, term in terms.items()}
 
-    try:
-        traced = trace_rows(densities, batching.num_rows, call, position)
-    except Exception:  # The model's own code may raise anything on more rows than it has.
-        traced = trace_rows(densities, TRIAL_ROWS, call, position)
+    def read() -> Traced:
+        try:
+            return trace_rows(densities, batching.num_rows, call, position)
+        except Exception:  # The model's own code may raise anything on more rows than it has.
+            return trace_rows(densities, TRIAL_ROWS, call, position)
+
+    traced = once(call, structure, ("coupling", batching, tuple(position)), read)
     found: dict[str, Dependence] = traced.dependence
     if coupled := {name: x.cause for name, x in found.items() if x.reads == Reads.OTHER_ROWS}:
         return (), coupled

@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from numpyro_bnn._src.model.call import Call
 from numpyro_bnn._src.model.errors import ModelError
 from numpyro_bnn._src.model.rows.batching import ARGUMENTS, Batching, Group
 from numpyro_bnn._src.model.rows.interaction import classify
-from numpyro_bnn._src.model.rows.sets import choices, count_rows, resized_latents, row_plates
+from numpyro_bnn._src.model.rows.sets import choices, count_rows, once, resized_latents, row_plates
 from numpyro_bnn._src.model.sites import Structure, inspect_call
 from numpyro_bnn._src.types import Position
 
@@ -78,7 +79,8 @@ def argument_batching(
         choices(candidates, least=1), choices(row_plates(structure, size), least=0)
     ):
         batching = Batching((Group(ARGUMENTS, size, batch_size),), arrays, plates)
-        changed = resized_latents(call, structure, size, arrays, plates)
+        resized = partial(resized_latents, call, structure, size, arrays, plates)
+        changed = once(call, structure, ("resized", arrays, plates), resized)
         if changed is None:
             continue
         axes = _local_axes(structure, changed, dict.fromkeys(plates, ARGUMENTS))
@@ -86,7 +88,7 @@ def argument_batching(
             batching, changed = replace(batching, local=axes), []
         local += changed
         if not changed:
-            summed, neither = classify(call, batching, get_position(), is_random)
+            summed, neither = classify(call, structure, batching, get_position(), is_random)
             coupled = coupled or neither
             if summed and not neither:
                 return replace(batching, sites=summed)

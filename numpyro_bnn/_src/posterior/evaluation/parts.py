@@ -185,7 +185,7 @@ def _rebuilt(family: Any, held: dict[str, Any]) -> Any:
 def quantiles(stacked: dist.Distribution, shape: Shape, levels: np.ndarray) -> np.ndarray:
     """The mixture's quantiles, levels first: exact if its CDF is known, and else from draws."""
     found = counts.quantiles(stacked, shape, levels)
-    return counts.completed(found, stacked, shape, lambda *part: _quantiles(*part[:2], levels))
+    return counts.completed(found, stacked, shape, lambda x, own, _: _quantiles(x, own, levels))
 
 
 def _quantiles(stacked: dist.Distribution, shape: Shape, levels: np.ndarray) -> np.ndarray:

@@ -104,11 +104,14 @@ def _drawn(
         (names, states), changes = _states(forward, vector), [None] * len(is_conditional)
         if center is not None and any(is_conditional):
             linear = jax.jvp(lambda x: _states(forward, x)[1], (center,), (vector - center,))
-            for i in np.flatnonzero(is_conditional):
+            for i in np.flatnonzero(is_conditional).tolist():
                 states[i], changes[i] = linear[0][i], linear[1][i]
         found: dict[str, list[Any]] = {name: [] for name in names}
         for i, name in enumerate(names):
-            own, shared = (None if x is None else subkey(x, i) for x in keys[:2])
+            own, shared = (
+                subkey(keys.own, i),
+                None if keys.shared is None else subkey(keys.shared, i),
+            )
             found[name].append(
                 states[i].as_function(keys._replace(own=own, shared=shared), changes[i])
             )

@@ -120,7 +120,7 @@ class Predictor:
         by_row = {i: x[:, None] for i, x in enumerate(leaves) if _has_symbolic_rows(x)}
 
         def one(row: dict[int, jax.Array]) -> Moments:
-            args, kwargs = tree.unflatten([row.get(i, x) for i, x in enumerate(leaves)])
+            args, kwargs = jax.tree.unflatten(tree, [row.get(i, x) for i, x in enumerate(leaves)])
             found = self(*args, **kwargs)
             return Moments({n: x.squeeze(int(n == "means")) for n, x in found.items()})
 

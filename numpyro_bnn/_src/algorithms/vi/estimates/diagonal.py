@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from numpyro_bnn._src.algorithms.vi.families import DiagonalGaussian
+from numpyro_bnn._src.algorithms.vi.families.diagonal import inverse_root
 from numpyro_bnn._src.algorithms.vi.parts import Estimate, Estimator, Family, Q, Scalar, View
 from numpyro_bnn._src.model.density import Term
 from numpyro_bnn._src.model.errors import ModelError
@@ -22,7 +23,7 @@ _MOST_PROBES = 8  # The backward passes with random signs, if one for each point
 
 
 def _scale(q: Q) -> Position:
-    return jax.tree.map(jax.lax.rsqrt, q["precision"])
+    return jax.tree.map(inverse_root, q["precision"])
 
 
 def log_q(precision: Position, noise: Position) -> jax.Array:
