@@ -18,6 +18,7 @@ def test_chosen_draws_keep_the_mean_and_spread_far_better_than_random_ones(key, 
     thinned = bnn.load(tmp_path / "few", linear)
     found = thinned.predict(key, new)
     assert found.num_samples <= 32
+    assert "that was thinned" in bnn.diagnose(thinned, key).problems[0].advice
     assert (
         np.sqrt(np.mean(((found.mean - new @ mean) / spread) ** 2)) < 0.5 / found.num_samples**0.5
     )

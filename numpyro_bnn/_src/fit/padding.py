@@ -8,10 +8,8 @@ from numpyro_bnn._src.model.target import Reading, Target
 from numpyro_bnn._src.posterior import Posterior
 
 _LEAST_REAL = 0.75  # The share of real rows, below which a part of the rows would hold too few.
-_OPTIMIZERS = (
-    "map",
-    "laplace",
-)  # On few rows they end so soon that sizes may lie twice as far apart.
+# On few rows these end so soon that their sizes may lie twice as far apart.
+_OPTIMIZERS = "map", "laplace"
 
 
 def with_padding(

@@ -299,8 +299,8 @@ class Posterior(BasePosterior):
             *args: The model's arguments for rows like those to be predicted, without labels. By
                 default the training rows are used.
             num_samples: The number of draws to keep. By default it is the first of 16, 32, 64 and
-                so on whose predictions are within 0.002 nats of those of all the draws, on rows
-                that had no part in the choice.
+                so on whose predictions are within 0.002 nats of those of all the draws, with 95% of
+                their epistemic spread, on rows that had no part in the choice.
             site: The observed or deterministic site that matters, if there is not just one.
             model_kwargs: The model's keyword arguments.
 

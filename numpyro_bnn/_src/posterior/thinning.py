@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -19,13 +19,32 @@ from numpyro_bnn._src.options import as_key
 from numpyro_bnn._src.posterior.base import BasePosterior
 from numpyro_bnn._src.posterior.evaluation import chunks, mixture, parts
 from numpyro_bnn._src.posterior.evaluation.forward import Forward
+from numpyro_bnn._src.posterior.findings import Findings
 from numpyro_bnn._src.posterior.inputs.binding import Inputs, bind_inputs, row_arguments
+from numpyro_bnn._src.posterior.record import Record
 from numpyro_bnn._src.runtime.devices import to_host
 
 _MOST_DRAWS, _MOST_ROWS, _MOST_ENTRIES = 1000, 1000, 4000  # That are compared.
 _FEWEST = 16
 _TOLERANCE = 0.002  # In nats an entry.
+_LEAST_SPREAD = 0.95  # The share of the epistemic standard deviation that is kept.
 _SWEEPS = 3  # In each, every chosen draw may be swapped for a better one.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ThinnedRecord(Record):
+    """The record of draws that were chosen from another posterior's."""
+
+    @classmethod
+    def describes(cls, method: str, details: Mapping[Any, Any]) -> bool:
+        return method.startswith("thinned ")
+
+    def check(self, posterior: Any, rng_key: jax.Array, findings: Findings) -> None:
+        findings.flag(
+            "unchecked",
+            "Chosen draws cannot show whether their fit has converged.",
+            "Run `diagnose` on the posterior that was thinned.",
+        )
 
 
 def thinned_fields(
@@ -96,7 +115,7 @@ def _chosen(
     if count is None:
         distances, count = _distances(means[:, :half], variances[:, :half]), _FEWEST
         rest = means[:, -half:], variances[:, -half:]
-        while count < total and _divergence(*rest, _herd(distances, count), is_class) > _TOLERANCE:
+        while count < total and not _is_enough(*rest, _herd(distances, count), is_class):
             count *= 2
     return np.arange(total) if count >= total else _herd(_distances(means, variances), count)
 
@@ -127,6 +146,14 @@ def _herd(distances: np.ndarray, count: int) -> np.ndarray:
         chosen.append(int(cost.argmin()))
         to_chosen += distances[chosen[-1]]
     return np.array(chosen)
+
+
+def _is_enough(
+    means: np.ndarray, variances: np.ndarray, chosen: np.ndarray, is_class: bool
+) -> bool:
+    whole, part = (x.std(axis=0).sum() for x in (means, means[chosen]))
+    is_as_wide = part >= _LEAST_SPREAD * whole
+    return is_as_wide and _divergence(means, variances, chosen, is_class) <= _TOLERANCE
 
 
 def _divergence(

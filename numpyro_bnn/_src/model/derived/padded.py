@@ -63,12 +63,12 @@ def padding_of(
         inspection: That of its call, if it is at hand.
         least_step: As for `padded_size`. The first padding that is found stays the target's.
     """
-    if "padding" not in target.memo:
+
+    def find() -> Padding | None:
         with eagerly():
-            target.memo["padding"] = (
-                _padding(target, inspection, least_step) if _may_pad(target) else None
-            )
-    return target.memo["padding"]
+            return _padding(target, inspection, least_step) if _may_pad(target) else None
+
+    return target.memo.recall("padding", find)
 
 
 def _may_pad(target: Target) -> bool:

@@ -24,6 +24,7 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("jax", "jaxlib", "numpy", "scipy", "pandas", "numpyro", "numpyro_bnn"),
     *("flax", "equinox", "optax"),
 }
+_NAMING = "__module__", "__name__"
 _LOOKUPS = {"environ", "getenv", "getattr", "globals", "import_module", "modules"}
 _MOST_OBJECTS, _MOST_ITEMS = 5000, 1000  # In all, and of one container.
 
@@ -109,6 +110,12 @@ def is_opaque(value: Any) -> bool:
     if not isinstance(value, FunctionType) or _is_library(value.__globals__.get("__name__")):
         return False
     return bool(_names(value.__code__) & _LOOKUPS) or _imports(value.__code__)
+
+
+def is_library_function(value: Any) -> bool:
+    """Whether a value is one that a library defines by name, such as ``jax.nn.relu``."""
+    module, name = (getattr(value, x, None) if callable(value) else None for x in _NAMING)
+    return _is_library(module) and getattr(sys.modules.get(str(module)), str(name), None) is value
 
 
 def _imports(code: CodeType) -> bool:

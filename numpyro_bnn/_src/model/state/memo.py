@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from numpyro_bnn._src.model.state.closures import is_opaque, parts_of
+from numpyro_bnn._src.model.state.closures import is_library_function, is_opaque, parts_of
 from numpyro_bnn._src.model.state.settings import Settings
 
 T = TypeVar("T")
@@ -44,6 +44,8 @@ class Snapshot:
             if isinstance(value := queue.popleft(), _PLAIN) or id(value) in seen:
                 continue
             seen[id(value)] = value
+            if is_library_function(value):
+                continue
             if isinstance(value, np.ndarray):
                 self._arrays.append((value, _checksum(value)))
                 continue

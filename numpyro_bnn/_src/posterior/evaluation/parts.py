@@ -40,8 +40,8 @@ def with_padding(fn: Callable[..., Any], stacked: Any, shape: Shape, *args: Any)
 
     The results have the rows on their second axis, as has each of ``args`` that has one.
     """
-    depth = len(shape) - stacked.event_dim
-    size, length = (shape[0], chunks.padded_length(shape[0])) if depth > 0 else (0, 0)
+    has_rows = bool(shape) and not stacked.event_dim
+    size, length = (shape[0], chunks.padded_length(shape[0])) if has_rows else (0, 0)
     pays = length > size and chunks.is_small(count_of(stacked) * width_of(stacked, shape))
     family, held = _family(stacked) if pays else (None, {})
     if family is None:
@@ -50,7 +50,7 @@ def with_padding(fn: Callable[..., Any], stacked: Any, shape: Shape, *args: Any)
     def longer(x: Any) -> np.ndarray:
         return np.asarray(x).take(np.arange(length), axis=1, mode="clip")
 
-    held |= {name: longer(held[name]) for name in _with_rows(family, held, shape[:depth])}
+    held |= {name: longer(held[name]) for name in _with_rows(family, held, shape)}
     args = tuple(longer(x) if np.ndim(x) > 1 else x for x in args)
     found = _of_parameters(fn)(family, held, (length, *shape[1:]), *args)
     return jax.tree.map(lambda x: np.asarray(x)[:, :size], found)

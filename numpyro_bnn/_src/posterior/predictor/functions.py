@@ -59,8 +59,8 @@ class Functions:
         return map_hoisted(one, self.draws.stacked, backend.draws_at_once())
 
 
-def functions_of(share: MemberDraws, site: Site, step: int) -> Functions:
-    """Those of a share of the draws, each of which is one of ``step`` shares."""
+def functions_of(share: MemberDraws, site: Site, num_shares: int) -> Functions:
+    """Those of one share of a posterior's draws, which has ``num_shares`` such."""
     target, count = share.posterior.target, share.num_samples
     forward = Forward(given_call(target), target.params, None, target.layout)  # type: ignore[arg-type]
     forward = with_shared_classes(forward, target)
@@ -79,7 +79,8 @@ def functions_of(share: MemberDraws, site: Site, step: int) -> Functions:
         sum(x.size * x.dtype.itemsize for x in xs) for xs in (like.stacked, like.shared)
     )
     what, remedy = "the model as functions", "use `predict`, which takes some at a time"
-    chunks.check_draws(step * count, lambda n: step * shared + n * each / count, what, remedy, step)
+    total, shared = num_shares * count, num_shares * shared
+    chunks.check_draws(total, lambda n: shared + n * each / count, what, remedy, num_shares)
     draws = drawn(vectors[: shape[0]])
     return Functions(draws, _NO_SITES if forward.center is None else forward.layout)
 
@@ -108,13 +109,9 @@ def _drawn(
                 states[i], changes[i] = linear[0][i], linear[1][i]
         found: dict[str, list[Any]] = {name: [] for name in names}
         for i, name in enumerate(names):
-            own, shared = (
-                subkey(keys.own, i),
-                None if keys.shared is None else subkey(keys.shared, i),
-            )
-            found[name].append(
-                states[i].as_function(keys._replace(own=own, shared=shared), changes[i])
-            )
+            shared = None if keys.shared is None else subkey(keys.shared, i)
+            own = FunctionKeys(subkey(keys.own, i), shared, keys.sign)
+            found[name].append(states[i].as_function(own, changes[i]))
         return found
 
     def one(entries: tuple[Any, jax.Array, jax.Array]) -> _Draw:
