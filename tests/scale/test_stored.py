@@ -21,6 +21,7 @@ def mapped(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "LOADED_BYTES", 1000)
     monkeypatch.setattr(sources, "PART_BYTES", 10_000)
     monkeypatch.setattr("numpyro_bnn._src.model.base._NUMBERS_AT_ONCE", 500 * 64)
+    monkeypatch.setattr("numpyro_bnn._src.model.derived.padded._MOST_NUMBERS", 0)
     monkeypatch.setattr(options, "memory_limit", lambda: X.size * 4 - 1)
 
     def write(array):
