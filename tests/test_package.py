@@ -8,6 +8,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 import numpyro_bnn
 
 # The packages of `_src`, from the bottom. Each may import only those on earlier lines.
@@ -92,3 +94,8 @@ jax.config.update("jax_num_cpu_devices", 3)  # Fails if a backend has started.
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_importing_after_arviz():
+    pytest.importorskip("arviz")
+    subprocess.run([sys.executable, "-c", "import arviz, numpyro_bnn"], check=True)
