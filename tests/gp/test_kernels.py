@@ -162,6 +162,24 @@ def test_float32_is_accurate_on_inputs_as_users_have_them():
         assert_allclose(ks.Matern12(3000.0)(x), expected, atol=1e-6)
 
 
+@pytest.mark.core
+@pytest.mark.parametrize("level", [1, 3])
+@pytest.mark.parametrize("kernel", MATERN.values())
+def test_a_diagonal_survives_the_compiler_fusing_the_scaling_of_the_inputs(kernel, level):
+    """A fused multiply-add parts a row from itself by rounding, in some copies of the code."""
+
+    def doubled(lengthscale, x, shift, scale):
+        matrix = kernel(lengthscale)((x - shift) * scale)
+        return matrix + jnp.diag(jnp.diagonal(matrix))
+
+    rng = np.random.default_rng(0)
+    lengthscales, x = rng.uniform(0.5, 2, (3, 1)), rng.uniform(2, 58, (17, 1))
+    options = {"xla_backend_optimization_level": level, "xla_llvm_disable_expensive_passes": False}
+    program = jax.jit(jax.vmap(doubled, (0, None, None, None)), compiler_options=options)
+    matrices = program(lengthscales, x, np.array([3.1]), np.array([0.0731]))
+    assert_allclose(np.diagonal(matrices, axis1=1, axis2=2), 2, atol=1e-5)
+
+
 def test_many_columns_make_no_array_of_pairs_by_columns():
     x = jax.ShapeDtypeStruct((500, 784), jnp.float32)
     gradient = jax.jit(jax.grad(lambda x: ks.RBF(np.ones(784))(x).sum()))

@@ -41,8 +41,8 @@ def _cpu_options() -> dict[str, Any]:
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if not has_fast_sums():
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-    # Optimisation level 1 compiles sooner, but with JAX 0.12 it can give a wrong kernel matrix.
-    return options
+    # Higher levels give code that is no faster, and spend seconds on each random generator.
+    return options | {"xla_backend_optimization_level": 1}
 
 
 def _unoptimized() -> dict[str, Any]:

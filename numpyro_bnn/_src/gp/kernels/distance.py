@@ -36,7 +36,7 @@ def of_distances(
 ) -> jax.Array:
     """The matrix of a function of the squared Euclidean distance, in units of ``lengthscale``.
 
-    The distance between equal rows is exactly zero, and has its true derivatives.
+    The distance between equal rows is zero to within their rounding, and has its true derivatives.
 
     Args:
         fn: Takes one row's squared distances to all the others, that row's extras, and those of
@@ -121,15 +121,23 @@ def _with_value_jvp(
     return with_value(*primals), tangents[0]
 
 
+def _least(squared: jax.Array) -> float:
+    return jnp.finfo(squared.dtype).tiny ** 0.5
+
+
 def is_apart(squared: jax.Array) -> jax.Array:
     """Whether a square is far enough from zero for its root's derivatives to be finite."""
-    return ~(squared <= jnp.finfo(squared.dtype).tiny ** 0.5)
+    return ~(squared <= _least(squared))
 
 
 def root(squared: jax.Array) -> jax.Array:
-    """The square root, with a slope of zero at zero."""
+    """The square root, with a slope of zero at zero.
+
+    XLA may work ``squared`` out once for each choice, and a fused multiply-add leaves only one of
+    the two at zero. So the inner choice may be the result, and must be near zero too.
+    """
     apart = is_apart(squared)
-    return jnp.where(apart, jnp.sqrt(jnp.where(apart, squared, 1)), 0)
+    return jnp.where(apart, jnp.sqrt(jnp.where(apart, squared, _least(squared))), 0)
 
 
 def cycles(x: Points, middle: Points, period: Points, frequency: jax.Array) -> jax.Array:

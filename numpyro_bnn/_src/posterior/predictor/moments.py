@@ -80,5 +80,6 @@ def moments_of(parts: list[dist.Distribution], shape: tuple[int, ...]) -> Moment
 
 
 def _root(variance: jax.Array) -> jax.Array:
-    """With a gradient of zero at zero."""
-    return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+    """With a gradient of zero at zero. XLA may round the two tests apart, so both give near 0."""
+    is_zero, least = variance == 0, jnp.finfo(variance.dtype).tiny
+    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, least, variance)))
