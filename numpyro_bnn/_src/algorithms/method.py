@@ -57,6 +57,7 @@ class Algorithm:
         samples_scales: Whether it finds the scale sites of a network's priors with no pilot fit.
         takes_padding: Whether masked rows leave its result as it is. They do not if it reads the
             number of rows for more than its step sizes and the length of its run.
+        is_quick: Whether it ends so soon on few rows that twice the padding costs nothing.
     """
 
     run: Run
@@ -65,6 +66,7 @@ class Algorithm:
     learn_scales: Callable[[Target, jax.Array], Target] | None = None
     samples_scales: bool = False
     takes_padding: bool = False
+    is_quick: bool = False
 
     def __call__(
         self, target: Target, rng_key: jax.Array, progress_bar: bool | Runner
@@ -90,8 +92,8 @@ def takes_padding(method: Method) -> bool:
     return isinstance(method.run, Algorithm) and method.run.takes_padding
 
 
-def with_padding(method: Method) -> Method:
-    """One of the library's own methods, marked as taking it."""
+def taking_padding(method: Method) -> Method:
+    """The method marked as taking it, where its factory also builds methods that do not."""
     assert isinstance(method.run, Algorithm)
     return replace(method, run=replace(method.run, takes_padding=True))
 

@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 
-from numpyro_bnn._src.algorithms.method import Method, takes_padding
+from numpyro_bnn._src.algorithms.method import Algorithm, Method, takes_padding
 from numpyro_bnn._src.model.derived.padded import LEAST_STEP, padding_of, unpadded
 from numpyro_bnn._src.model.target import Reading, Target
 from numpyro_bnn._src.posterior import Posterior
 
 _LEAST_REAL = 0.75  # The share of real rows, below which a part of the rows would hold too few.
-# On few rows these end so soon that their sizes may lie twice as far apart.
-_OPTIMIZERS = "map", "laplace"
 
 
 def with_padding(
@@ -26,7 +24,9 @@ def with_padding(
     target = reading.target
     if method is not None and not takes_padding(method):
         return reading, batch_size
-    is_quick = method is not None and method.name in _OPTIMIZERS and not (batch_size or splits_rows)
+    algorithm = method and method.run
+    is_quick = isinstance(algorithm, Algorithm) and algorithm.is_quick
+    is_quick = is_quick and not (batch_size or splits_rows)
     if (padding := padding_of(target, reading.inspection, LEAST_STEP * (1 + is_quick))) is None:
         return reading, batch_size
     padded = replace(target, call=padding.call, structure=padding.structure)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from numpyro_bnn._src.gp.cholesky import factorize, whiten
+from numpyro_bnn._src.gp.cholesky import factorize, variance_left, whiten
 from numpyro_bnn._src.gp.kernels import Kernel
 from numpyro_bnn._src.gp.paths import Path, draw_path
 from numpyro_bnn._src.gp.sites import check_features
@@ -55,10 +55,8 @@ class Conditional(NamedTuple):
         return jnp.matmul(projection.T, self.whitened, precision="highest")
 
     def _moments(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        projection, prior = self._projection(x), self.kernel.diag(x)
-        precision = jnp.finfo(projection.dtype)
-        least = precision.eps * prior + precision.tiny**0.5
-        variance = jnp.maximum(prior - jnp.sum(projection**2, axis=0), least)
+        projection = self._projection(x)
+        variance = variance_left(self.kernel.diag(x), projection)
         std = checkpoint_name(jnp.sqrt(variance), "covariance")
         return self._mean(projection), std.reshape((-1,) + (1,) * (self.whitened.ndim - 1))
 

@@ -96,7 +96,7 @@ class _AnchoredResidual(NamedTuple):
         first = _masked(given, cholesky.inverse_root(given.root))
         coupling, prior = _matmul(first, kernel(given.inputs, anchors)), kernel(anchors)
         left = cholesky.factorize(prior - _matmul(coupling.T, coupling), 0.0, jnp.diagonal(prior))
-        second = solve_triangular(left.root, jnp.eye(_ANCHORS), lower=True)
+        second = cholesky.inverse_root(left.root)
         whitened = keys.sign * normal(subkey(keys.own, 2), (_ANCHORS, *given.shape[1:]))
         rough = kernels.RBF(jnp.where(span > 0, span, 1) * inputs.shape[1] ** 0.5 / 4)
         between = _Prior.drawn(rough, given, keys._replace(shared=None), _FEATURES_BETWEEN)
@@ -105,9 +105,7 @@ class _AnchoredResidual(NamedTuple):
     def __call__(self, kernel: kernels.Kernel, x: Any, across: jax.Array) -> jax.Array:
         near = _matmul(across, self.first.T)
         far = _matmul(kernel(self.anchors, x).T - _matmul(near, self.coupling), self.second.T)
-        prior = kernel.diag(x)
-        least = jnp.finfo(prior.dtype).eps * prior + jnp.finfo(prior.dtype).tiny ** 0.5
-        left = jnp.maximum(prior - jnp.sum(near**2, axis=1) - jnp.sum(far**2, axis=1), least)
+        left = cholesky.variance_left(kernel.diag(x), jnp.hstack([near, far]).T)
         return _matmul(far, self.whitened) + (self.between(x).T * jnp.sqrt(left)).T
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -93,7 +93,10 @@ class Target(BaseTarget):
         """
         check_count("batch_size", batch_size, optional=True)
         reading = read_model(model, args, model_kwargs, temperature, temper, likelihood, admits)
-        return reading.settled(batch_size, full_batch)
+        target = reading.settled(batch_size, full_batch)
+        if cls is Target:  # It keeps its memo.
+            return target
+        return cls(**{x.name: getattr(target, x.name) for x in fields(target)})
 
 
 class Reading(NamedTuple):

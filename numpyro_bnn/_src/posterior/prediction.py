@@ -416,7 +416,7 @@ class Prediction:
         return count
 
     def _probs_of(self, part: dist.Distribution) -> np.ndarray:
-        return np.exp(parts.with_padding(mixture.class_log_probs, part, self.shape))
+        return np.exp(parts.on_host(mixture.class_log_probs, part, self.shape))
 
     @cached_property
     def _probs(self) -> np.ndarray:

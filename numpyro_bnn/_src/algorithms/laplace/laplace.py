@@ -179,7 +179,8 @@ def laplace(
 
     keeps_weights = start is not None and not num_steps
     algorithm = Algorithm(run, None, with_scales, learn_scales) if keeps_weights else Algorithm(run)
-    return Method("laplace", replace(algorithm, takes_padding=True), admits=STOCHASTIC)
+    algorithm = replace(algorithm, takes_padding=True, is_quick=True)
+    return Method("laplace", algorithm, admits=STOCHASTIC)
 
 
 def laplace_near(

@@ -92,7 +92,7 @@ def map_estimate(
             record=record,
         )
 
-    return Method("map", Algorithm(run, takes_padding=True), admits=STOCHASTIC)
+    return Method("map", Algorithm(run, takes_padding=True, is_quick=True), admits=STOCHASTIC)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

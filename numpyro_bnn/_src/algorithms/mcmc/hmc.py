@@ -13,7 +13,7 @@ from numpyro.infer.hmc import hmc as numpyro_hmc
 
 from numpyro_bnn._src.algorithms.mcmc.chains import sampler_method
 from numpyro_bnn._src.algorithms.mcmc.kernel import TargetKernel
-from numpyro_bnn._src.algorithms.method import Method, with_padding
+from numpyro_bnn._src.algorithms.method import Method, taking_padding
 from numpyro_bnn._src.algorithms.starts import Start, starting
 from numpyro_bnn._src.curvature.descent import Descent, adam_init, descend
 from numpyro_bnn._src.model.dependence import prior_scale_sites
@@ -173,7 +173,7 @@ def hmc(
     )
     lengths: dict[str, Any] = {"num_steps": num_steps, "num_chains": num_chains}
     method = sampler_method("hmc", sampler, num_warmup=num_warmup, **lengths)
-    return starting(with_padding(method), start)
+    return starting(taking_padding(method), start)
 
 
 class _HMCKernel(TargetKernel):

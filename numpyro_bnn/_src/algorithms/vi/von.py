@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from jax.typing import ArrayLike
 
-from numpyro_bnn._src.algorithms.method import Method, with_padding
+from numpyro_bnn._src.algorithms.method import Method, taking_padding
 from numpyro_bnn._src.algorithms.starts import Start, starting
 from numpyro_bnn._src.algorithms.vi.estimates import (
     Hessian,
@@ -73,7 +73,7 @@ def von(
         Adam", https://arxiv.org/abs/1806.04854.
     """
     rule = _rule(learning_rate, init_scale, num_samples)
-    return starting(with_padding(learning_rule(rule, num_steps=num_steps)), start)
+    return starting(taking_padding(learning_rule(rule, num_steps=num_steps)), start)
 
 
 class AutoVON(AutoRule):

@@ -146,7 +146,7 @@ def crps(prediction: Prediction, y: ArrayLike) -> float:
     repeats = 1 if isinstance(stacked, dist.Delta) else -(-_CRPS_DRAWS // prediction.num_samples)
 
     def by_formula(part: dist.Distribution, shape: mixture.Shape, rows: slice) -> np.ndarray:
-        return parts.with_padding(_normal_crps, part, shape, value[rows][None])[0]
+        return parts.on_host(_normal_crps, part, shape, value[rows][None])[0]
 
     def of_draws(value: np.ndarray, part: Any, shape: mixture.Shape, rows: slice) -> np.ndarray:
         draws = np.sort(mixture.sample(part, shape, fixed_key(), repeats), axis=0)

@@ -23,19 +23,19 @@ _LEAST_DRAWS, _MOST_DRAWS, _DRAWS_IN_A_TAIL = 4000, 400_000, 100
 
 
 def precisely(fn: Callable[..., Any], stacked: dist.Distribution, *args: Any) -> Any:
-    """`with_padding`, computed in float64 unless the family has no need of it.
+    """`on_host`, computed in float64 unless the family has no need of it.
 
     In float32 a variance is often the difference of two nearly equal numbers, and a tail is 0.
     """
     if isinstance(stacked, PLAIN):
-        return with_padding(fn, stacked, *args)
+        return on_host(fn, stacked, *args)
     dtype = jax.dtypes.canonicalize_dtype(float)
     wide = jax.tree.map(lambda x: np.asarray(x, float if x.dtype.kind == "f" else None), stacked)
     with jax.enable_x64(), np.errstate(over="ignore"):
-        return jax.tree.map(lambda x: x.astype(dtype), with_padding(fn, wide, *args))
+        return jax.tree.map(lambda x: x.astype(dtype), on_host(fn, wide, *args))
 
 
-def with_padding(fn: Callable[..., Any], stacked: Any, shape: Shape, *args: Any) -> Any:
+def on_host(fn: Callable[..., Any], stacked: Any, shape: Shape, *args: Any) -> Any:
     """``fn(stacked, shape, *args)`` on the host, by a program that serves many numbers of rows.
 
     The results have the rows on their second axis, as has each of ``args`` that has one.

@@ -1,6 +1,7 @@
 """Predicting on more rows than were asked for, so that most calls meet compiled code."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 
 from numpyro_bnn._src.jaxpr.coupling import Reads, row_dependence
 from numpyro_bnn._src.jaxpr.queries import multiplications
+from numpyro_bnn._src.model.call import Call
 from numpyro_bnn._src.model.derived.padded import with_copies
 from numpyro_bnn._src.model.sites import Site, inspect_call
 from numpyro_bnn._src.posterior.evaluation import chunks
@@ -30,9 +32,12 @@ def padded_distributions(
         return None
     target, count = member.target, sum(part.num_samples for part in parts)
     sizes = tuple((name, length if old == size else old) for name, old in forward.sizes)
-    call = replace(with_copies(forward.call, names, length), fingerprint=None)
 
-    def fingerprint() -> Any:
+    def longer(fingerprint: Any = None) -> Forward:
+        call = replace(with_copies(forward.call, names, length), fingerprint=fingerprint)
+        return replace(forward, call=call, sizes=sizes)
+
+    def fingerprint(call: Call) -> Any:
         optional = target.structure.names("observed")
         return inspect_call(call, dict(sizes), forward.fresh, optional).call.fingerprint
 
@@ -41,17 +46,17 @@ def padded_distributions(
 
     def verdict() -> tuple[Any, Any] | None:
         try:
-            found = remembered(target, (signature(call), sizes, forward.fresh), fingerprint)
-            longer = mapped(replace(forward, call=replace(call, fingerprint=found), sizes=sizes))
-            return (found, own.plan) if _pays(own, longer, size, count) else None
+            call = longer().call
+            key = signature(call), sizes, forward.fresh
+            found = remembered(target, key, partial(fingerprint, call))
+            return (found, own.plan) if _pays(own, mapped(longer(found)), size, count) else None
         except Exception:  # The model's own code may raise anything on other rows.
             return None
 
     own = mapped(forward)
     if (found := remembered(target, (signature(own.subject), site.name, count), verdict)) is None:
         return None
-    longer = replace(forward, call=replace(call, fingerprint=found[0]), sizes=sizes)
-    leaves = jax.tree.leaves(distributions(parts, longer, site, linearize))
+    leaves = jax.tree.leaves(distributions(parts, longer(found[0]), site, linearize))
     pairs = zip(leaves, found[1].outputs, strict=True)
     cut = [np.asarray(x)[(slice(None), *map(slice, like.shape))] for x, like in pairs]
     return found[1].tree.unflatten(cut)[site.name]
