@@ -44,6 +44,14 @@ def test_a_grown_table_compiles_nothing_and_has_its_own_posterior(
         compiles.clear()
 
 
+@pytest.mark.parametrize("temper", ["likelihood", "posterior"])
+def test_a_temperature_weighs_only_the_real_rows(temper, key):
+    x, y = regression_data(50)
+    posterior = fit(linear, x, y, method="laplace", temperature=0.25, temper=temper)
+    draws = posterior.sample_unconstrained(key, 4000)
+    assert_gaussian(draws, *linear_posterior(x, y, 0.25, temper), "laplace")
+
+
 def test_an_exact_gp_keeps_its_evidence_and_predictions_as_it_grows(key, compiles):
     def model(x, y=None):
         mean = numpyro.sample("mean", dist.Normal(0, 1e-3))

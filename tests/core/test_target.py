@@ -222,3 +222,12 @@ def test_a_plate_whose_indices_are_not_used(key):
     np.testing.assert_allclose(variance, np.diag(np.linalg.inv(linear_posterior(x, y)[1])), 1e-3)
     with pytest.raises(ValueError, match="'y' lies in a subsampled plate"):
         Target.from_model(model, x, y, 1)
+
+
+def test_a_subclass_builds_itself():
+    class Own(Target):
+        pass
+
+    target = Own.from_model(linear, X, Y, batch_size=10)
+    assert type(target) is Own
+    assert target.energy(POINT) == Target.from_model(linear, X, Y).energy(POINT)
