@@ -93,7 +93,7 @@ def takes_padding(method: Method) -> bool:
 
 
 def taking_padding(method: Method) -> Method:
-    """The method marked as taking it, where its factory also builds methods that do not."""
+    """One of the library's own methods, marked as one whose rows may be padded."""
     assert isinstance(method.run, Algorithm)
     return replace(method, run=replace(method.run, takes_padding=True))
 

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from jax.typing import ArrayLike
 
-from numpyro_bnn._src.algorithms.method import Algorithm, Method
+from numpyro_bnn._src.algorithms.method import Algorithm, Method, taking_padding
 from numpyro_bnn._src.algorithms.starts import Start, starting
 from numpyro_bnn._src.algorithms.vi.eigenbasis import Eigenbasis
 from numpyro_bnn._src.algorithms.vi.estimates import Probe
@@ -106,8 +106,8 @@ def ivon(
     run = partial(run_rule, rule, num_steps)
     with_scales = partial(fit_with_scales, rule, num_steps, run)
     others = (partial(run, fraction=_BRIEF), with_scales) if structure == "kron" else ()
-    algorithm = Algorithm(run, *others, takes_padding=True)
-    return starting(Method(rule.name, algorithm, admits=STOCHASTIC), start)
+    method = Method(rule.name, Algorithm(run, *others), admits=STOCHASTIC)
+    return starting(taking_padding(method), start)
 
 
 class AutoIVON(AutoRule):
