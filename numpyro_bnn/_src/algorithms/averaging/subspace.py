@@ -185,7 +185,7 @@ def _around_modes(
     values, vectors = spectrum.eigenpairs(local, scale, rank, with_rest=False)
     if not np.isfinite(values).all():
         raise ModelError("The curvature is not finite at the mode found. Standardise the inputs.")
-    return point, scale * vectors[:rank] / np.sqrt(1 + np.maximum(values[:rank, None], 0))
+    return point, scale * vectors[:rank] / np.sqrt(1 + values[:rank, None].clip(min=0))
 
 
 def _plane(target: Target, *corners: Position) -> tuple[Position, np.ndarray]:

@@ -267,7 +267,7 @@ class Moments(NamedTuple):
     def correlations(self) -> np.ndarray:
         """Each value's correlation between one column and the next."""
         rows = self.deviations
-        return np.sum(rows[1:] * rows[:-1], axis=0) / np.maximum(np.sum(rows**2, axis=0), 1e-100)
+        return (rows[1:] * rows[:-1]).sum(axis=0) / (rows**2).sum(axis=0).clip(min=1e-100)
 
     @property
     def is_oscillating(self) -> np.ndarray:

@@ -30,7 +30,7 @@ def held_out_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray | None
     chosen = (chosen - chosen.mean(axis=-1, keepdims=True)) * np.sqrt(classes / max(classes - 1, 1))
     functions = chosen.transpose(1, 0, 2).reshape(len(rows), -1)
     values, vectors = np.linalg.eigh(functions @ functions.T / functions.shape[1])
-    features = vectors[:, -_RANK:] * np.sqrt(np.maximum(values[-_RANK:], 0))
+    features = vectors[:, -_RANK:] * np.sqrt(values[-_RANK:].clip(min=0))
     known, power = np.eye(classes)[labels[rows]], 0.75 * len(labels) / count
 
     def losses(factor: float) -> np.ndarray:

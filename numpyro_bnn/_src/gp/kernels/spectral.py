@@ -88,7 +88,7 @@ class SpectralMixture(Kernel):
         )
         # A cosine is even, so the first column's frequencies can be positive.
         turns *= np.where(turns[:, :1] < 0, -1, 1)
-        turns[:, 0] = np.maximum(turns[:, 0], _MIN_CYCLES)
+        turns[:, 0] = turns[:, 0].clip(min=_MIN_CYCLES)
         frequencies = np.zeros((num_components, x.shape[1]))
         lengthscales = np.ones_like(frequencies)
         frequencies[:, varies] = turns / span[varies]

@@ -162,7 +162,7 @@ def _moments(parts: Iterable[np.ndarray]) -> tuple[np.ndarray, ...]:
         count = np.maximum(counts[-1], 1)
         means.append(deviations.sum(axis=0, where=is_known) / count)
         variances.append(np.sum((deviations - means[-1]) ** 2, axis=0, where=is_known) / count)
-    weights = np.divide(counts, np.maximum(np.sum(counts, axis=0), 1))
+    weights = np.divide(counts, np.sum(counts, axis=0).clip(min=1))
     offset = np.sum(weights * means, axis=0)
     variance = np.sum(weights * (variances + (means - offset) ** 2), axis=0)
     mean, std = origin + offset, np.sqrt(variance)

@@ -164,7 +164,7 @@ def rms_bias(means: np.ndarray) -> tuple[float, float]:
 
 def _outliers(means: np.ndarray) -> np.ndarray:
     """Which means and which variances are far off, allowing for the number of tests."""
-    shifts, ratios = means[:, 0], 1 + means[:, 1] / np.maximum(means[:, 2], 1e-30)
+    shifts, ratios = means[:, 0], 1 + means[:, 1] / means[:, 2].clip(min=1e-30)
     groups, size = shifts.shape
     margin = -stdtrit(groups - 1, _FALSE_ALARMS / (4 * size)) / np.sqrt(groups)
 
