@@ -22,7 +22,7 @@ LAPLACE = tuple(name for name in GENERAL if "laplace" in name)
 # Each step of a mean field visits every site, which is slow on so many.
 SHORTER = {"mean_field": bnn.methods.mean_field(num_steps=600)}
 # Beside those that are slow throughout.
-SLOW = ("mclmc", "sgld", "sghmc", "swag", "von", "laplace_kron")
+SLOW = ("mclmc", "sgld", "sghmc", "swag", "nuts", "ivon", "von", "laplace_kron")
 MAY_REPORT = dict.fromkeys(EMPIRICAL, ("variances_not_learned",))
 MAY_REPORT["parallel_tempering"] = ("few_round_trips",)  # The default ladder is short here.
 

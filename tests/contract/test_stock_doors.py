@@ -56,9 +56,11 @@ def run_svi(guide, key, *args, num_steps=4000, **options):
 @pytest.mark.parametrize(
     ("name", "chain_method"),
     [(name, how) for name in ("nuts", "sgld") for how in ("sequential", "vectorized", "parallel")]
-    + [("hmc", "vectorized"), ("hmc", jax.vmap)]
-    + [("sghmc", "vectorized"), ("mclmc", "vectorized"), ("parallel_tempering", "vectorized")]
-    + [("mclmc", "parallel"), ("elliptical_slice", "vectorized")],
+    + [("hmc", jax.vmap), ("mclmc", "parallel")]
+    + [
+        pytest.param(name, "vectorized", marks=pytest.mark.slow)
+        for name in ("hmc", "sghmc", "mclmc", "parallel_tempering", "elliptical_slice")
+    ],
 )
 def test_chain_methods(name, chain_method, key):
     if chain_method == "parallel" and jax.local_device_count() < 2:
@@ -139,10 +141,10 @@ def test_the_guide_for_binary_weights(method, key):
     ("name", "feature"),
     [
         ("ivon", "param"),
-        ("ivon", "subsampled"),
-        ("ivon", "scan"),
+        pytest.param("ivon", "subsampled", marks=pytest.mark.slow),
+        pytest.param("ivon", "scan", marks=pytest.mark.slow),
         ("laplace", "param"),
-        ("laplace", "hierarchical"),
+        pytest.param("laplace", "hierarchical", marks=pytest.mark.slow),
     ],
 )
 def test_guides_on_model_features(name, feature, key):

@@ -60,7 +60,12 @@ def three_classes(x, y=None):
 
 
 @pytest.mark.parametrize(
-    ("model", "method"), [(logistic, "von"), (logistic, "ivon"), (three_classes, "laplace")]
+    ("model", "method"),
+    [
+        (logistic, "von"),
+        (logistic, "ivon"),
+        pytest.param(three_classes, "laplace", marks=pytest.mark.slow),
+    ],
 )
 def test_classification_against_refits(model, method, key):
     rng, width = np.random.default_rng(0), 1 if model is logistic else 3

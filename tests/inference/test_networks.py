@@ -45,9 +45,9 @@ NETS = {
 @pytest.mark.parametrize(
     ("net", "method"),
     [
-        ("ard", "laplace"),
-        ("hierarchical", "map"),
-        ("hierarchical", "ivon"),
+        pytest.param("ard", "laplace", marks=pytest.mark.slow),
+        pytest.param("hierarchical", "map", marks=pytest.mark.slow),
+        pytest.param("hierarchical", "ivon", marks=pytest.mark.slow),
         ("partly_bayesian", "sgld"),
         ("flax", "laplace"),
         ("equinox", "ivon"),

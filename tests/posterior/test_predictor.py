@@ -37,7 +37,10 @@ def test_moments_and_gradients_are_those_of_the_closed_form(key, compiles):
 
     @jax.jit
     def slopes(predictor, rows):
-        return jax.vmap(jax.jacobian(lambda row: dict(predictor(row[None]))))(rows)
+        def of_row(row):
+            return {name: predictor(row[None])[name] for name in ("mean", "std")}
+
+        return jax.vmap(jax.jacobian(of_row))(rows)
 
     found = slopes(predictor, row[None])
     np.testing.assert_allclose(found["mean"].ravel(), mean, atol=0.01)
