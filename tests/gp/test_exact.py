@@ -93,7 +93,7 @@ def test_predictions_and_loo_integrate_over_the_kernel(method, key):
 
     posterior = fit(unknown_lengthscale, X, Y, method=method)
     assert posterior.method == ("laplace (dense)" if method else "nuts")
-    if not method:  # The default's draws give the variance below a standard error of 4%.
+    if not method:  # By default a predicted variance has a Monte Carlo error of up to 4%.
         posterior = fit(unknown_lengthscale, X, Y, method=bnn.methods.nuts(num_steps=4000))
     draws = np.log(posterior.sample(key, 2000)["lengthscale"])
     assert draws.var() == pytest.approx(weights @ logs**2 - (weights @ logs) ** 2, rel=0.25)
