@@ -57,7 +57,7 @@ class Algorithm:
         samples_scales: Whether it finds the scale sites of a network's priors with no pilot fit.
         takes_padding: Whether masked rows leave its result as it is. They do not if it reads the
             number of rows for more than its step sizes and the length of its run.
-        is_quick: Whether it ends so soon on few rows that twice the padding costs nothing.
+        is_quick: Whether it ends so soon on few rows that they may be padded twice as far.
     """
 
     run: Run
