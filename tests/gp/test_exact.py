@@ -93,12 +93,14 @@ def test_predictions_and_loo_integrate_over_the_kernel(method, key):
 
     posterior = fit(unknown_lengthscale, X, Y, method=method)
     assert posterior.method == ("laplace (dense)" if method else "nuts")
-    if not method:  # By default a predicted variance has a Monte Carlo error of up to 4%.
-        posterior = fit(unknown_lengthscale, X, Y, method=bnn.methods.nuts(num_steps=4000))
     draws = np.log(posterior.sample(key, 2000)["lengthscale"])
     assert draws.var() == pytest.approx(weights @ logs**2 - (weights @ logs) ** 2, rel=0.25)
-    prediction = posterior.predict(key, X_NEW, num_samples=8000)
+    prediction = posterior.predict(key, X_NEW)
     np.testing.assert_allclose((prediction.mean - 0.5 - mean) / variance**0.5, 0, atol=0.1)
+    if not method:  # By default a predicted variance has a Monte Carlo error of up to 4%.
+        np.testing.assert_allclose(prediction.epistemic_std**2, variance, rtol=0.2)
+        longer = fit(unknown_lengthscale, X, Y, method=bnn.methods.nuts(num_steps=4000))
+        prediction = longer.predict(key, X_NEW, num_samples=8000)
     np.testing.assert_allclose(prediction.epistemic_std**2, variance, rtol=0.1)
     assert not codes(posterior, key)
 

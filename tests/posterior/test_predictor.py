@@ -38,7 +38,8 @@ def test_moments_and_gradients_are_those_of_the_closed_form(key, compiles):
     @jax.jit
     def slopes(predictor, rows):
         def of_row(row):
-            return {name: predictor(row[None])[name] for name in ("mean", "std")}
+            found = predictor(row[None])
+            return {"mean": found.mean, "std": found.std}
 
         return jax.vmap(jax.jacobian(of_row))(rows)
 

@@ -100,11 +100,11 @@ def solve(root: jax.Array, values: jax.Array) -> jax.Array:
     return solve_triangular(root, whiten(root, values), lower=True, trans="T")
 
 
-def variance_left(prior: jax.Array, projection: jax.Array) -> jax.Array:
-    """What each column of a whitened covariance leaves of ``prior``, and at least its rounding."""
-    precision = jnp.finfo(projection.dtype)
+def variance_left(prior: jax.Array, explained: jax.Array) -> jax.Array:
+    """The prior variance less its explained part, and at least the rounding of that difference."""
+    precision = jnp.finfo(explained.dtype)
     least = precision.eps * prior + precision.tiny**0.5
-    return jnp.maximum(prior - jnp.sum(projection**2, axis=0), least)
+    return jnp.maximum(prior - explained, least)
 
 
 def inverse_root(root: jax.Array) -> jax.Array:

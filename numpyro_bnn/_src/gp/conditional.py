@@ -56,7 +56,7 @@ class Conditional(NamedTuple):
 
     def _moments(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         projection = self._projection(x)
-        variance = variance_left(self.kernel.diag(x), projection)
+        variance = variance_left(self.kernel.diag(x), jnp.sum(projection**2, axis=0))
         std = checkpoint_name(jnp.sqrt(variance), "covariance")
         return self._mean(projection), std.reshape((-1,) + (1,) * (self.whitened.ndim - 1))
 

@@ -105,7 +105,8 @@ class _AnchoredResidual(NamedTuple):
     def __call__(self, kernel: kernels.Kernel, x: Any, across: jax.Array) -> jax.Array:
         near = _matmul(across, self.first.T)
         far = _matmul(kernel(self.anchors, x).T - _matmul(near, self.coupling), self.second.T)
-        left = cholesky.variance_left(kernel.diag(x), jnp.hstack([near, far]).T)
+        explained = jnp.sum(near**2, axis=1) + jnp.sum(far**2, axis=1)
+        left = cholesky.variance_left(kernel.diag(x), explained)
         return _matmul(far, self.whitened) + (self.between(x).T * jnp.sqrt(left)).T
 
 
