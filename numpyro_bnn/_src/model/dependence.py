@@ -17,7 +17,7 @@ from numpyro_bnn._src.model.derived.rescaled import original
 from numpyro_bnn._src.model.encoding import EncodedModel
 from numpyro_bnn._src.model.families import parameters, unwrap
 from numpyro_bnn._src.model.processes.bases import kernel_sites
-from numpyro_bnn._src.model.rows.sets import once
+from numpyro_bnn._src.model.programs import once
 from numpyro_bnn._src.model.target import Target, moves, position_shapes
 
 

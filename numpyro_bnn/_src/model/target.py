@@ -189,7 +189,7 @@ def read_model(
 def _take_snapshot(target: Target) -> None:
     """Notes the state of a model that has just given the target's own program."""
     call = target.call
-    target.memo["snapshot"] = Snapshot((call.treedef, [x.value for _, x in call.fixed]))
+    target.memo.keep_traces(Snapshot((call.treedef, [x.value for _, x in call.fixed])))
 
 
 def retraced(target: Target) -> Target:
@@ -197,7 +197,7 @@ def retraced(target: Target) -> Target:
     devices.refuse_context_mesh()
     if lost := {n: x.lost(n) for n, x in target.call.borrowed.items() if x.has_changed}:
         target = replace(target, call=replace(target.call, arrays=target.call.arrays | lost))
-    if (snapshot := target.memo.get("snapshot")) is not None and snapshot.is_current():
+    if target.memo.is_current():
         return target
     padding = target.memo.get("padding", target.memo)
     target.memo.clear()

@@ -12,7 +12,7 @@ from numpyro_bnn._src.jaxpr import queries
 from numpyro_bnn._src.jaxpr.indices import BadIndex, bad_indices, consequential
 from numpyro_bnn._src.model import rows
 from numpyro_bnn._src.model.call import Call
-from numpyro_bnn._src.model.rows.sets import once
+from numpyro_bnn._src.model.programs import once
 from numpyro_bnn._src.model.sites import Inspection, inspect_call
 from numpyro_bnn._src.options import fixed_key
 from numpyro_bnn._src.runtime import sources

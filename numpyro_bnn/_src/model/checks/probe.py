@@ -16,7 +16,7 @@ from numpyro_bnn._src.model.families import mask_of, unwrap
 from numpyro_bnn._src.model.processes.health import fatal_error
 from numpyro_bnn._src.model.processes.messages import Processes
 from numpyro_bnn._src.model.processes.mixing import mixed
-from numpyro_bnn._src.model.rows.sets import once
+from numpyro_bnn._src.model.programs import once
 from numpyro_bnn._src.model.sites import inspect_call
 from numpyro_bnn._src.runtime.compiled import compiled, compiled_for_one_run
 from numpyro_bnn._src.types import Batch, Position

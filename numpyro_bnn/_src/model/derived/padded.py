@@ -14,7 +14,7 @@ from numpyro_bnn._src.model import rows
 from numpyro_bnn._src.model.call import REAL_ROWS, Call, Fingerprint
 from numpyro_bnn._src.model.derived.rescaled import factors
 from numpyro_bnn._src.model.derived.scaled_sites import scaled
-from numpyro_bnn._src.model.rows.sets import once
+from numpyro_bnn._src.model.programs import once
 from numpyro_bnn._src.model.sites import Inspection, Structure, inspect_call
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.runtime.compiled import eagerly

@@ -12,8 +12,9 @@ from numpyro_bnn._src.jaxpr import queries
 from numpyro_bnn._src.jaxpr.coupling import Dependence, Reads, row_dependence
 from numpyro_bnn._src.model.call import Call
 from numpyro_bnn._src.model.density import Term
+from numpyro_bnn._src.model.programs import once
 from numpyro_bnn._src.model.rows.batching import ARGUMENTS, Batching
-from numpyro_bnn._src.model.rows.sets import TRIAL_ROWS, once
+from numpyro_bnn._src.model.rows.sets import TRIAL_ROWS
 from numpyro_bnn._src.model.sites import Structure
 from numpyro_bnn._src.runtime.compiled import compiled_for_one_run
 from numpyro_bnn._src.types import Position, PyTree

@@ -7,9 +7,10 @@ from functools import partial
 
 from numpyro_bnn._src.model.call import Call
 from numpyro_bnn._src.model.errors import ModelError
+from numpyro_bnn._src.model.programs import once
 from numpyro_bnn._src.model.rows.batching import ARGUMENTS, Batching, Group
 from numpyro_bnn._src.model.rows.interaction import classify
-from numpyro_bnn._src.model.rows.sets import choices, count_rows, once, resized_latents, row_plates
+from numpyro_bnn._src.model.rows.sets import choices, count_rows, resized_latents, row_plates
 from numpyro_bnn._src.model.sites import Structure, inspect_call
 from numpyro_bnn._src.types import Position
 

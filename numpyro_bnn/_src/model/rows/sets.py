@@ -4,20 +4,17 @@ Equal lengths only suggest it. The model's program says which arguments a site r
 fewer rows says which plates must follow them.
 """
 
-import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from numpyro_bnn._src.jaxpr import queries
 from numpyro_bnn._src.model.call import Call
+from numpyro_bnn._src.model.programs import once
 from numpyro_bnn._src.model.sites import Site, Structure, inspect_call
-
-T = TypeVar("T")
 
 TRIAL_ROWS = 3
 
@@ -51,25 +48,6 @@ def row_plates(structure: Structure, size: int) -> tuple[str, ...]:
     """The plates of ``size`` elements that lie around data."""
     around_data = {p for s in structure.sites if s.kind in ("observed", "factor") for p in s.plates}
     return tuple(p.name for p in structure.plates if p.size == size and p.name in around_data)
-
-
-def _findings_of(call: Call, structure: Structure) -> dict[Any, Any]:
-    """A place for what has been found out about this very program. It keeps no model alive."""
-    shapes = tuple((name, np.shape(x)) for name, x in call.data.items())
-    return _findings(call.fingerprint, structure, shapes) if call.fingerprint else {}
-
-
-def once(call: Call, structure: Structure, key: Hashable, find: Callable[[], T]) -> T:
-    """What ``find`` gives, which is asked once for each program and key."""
-    known = _findings_of(call, structure)
-    if key not in known:
-        known[key] = find()
-    return known[key]
-
-
-@functools.lru_cache(maxsize=256)
-def _findings(*key: Any) -> dict[Any, Any]:
-    return {}
 
 
 def row_sets(call: Call, structure: Structure) -> tuple[RowSet, ...]:

@@ -32,6 +32,18 @@ class Memo(dict):
             self.pop(old, None)
         return self.setdefault(key, find())
 
+    def keep_traces(self, snapshot: "Snapshot | None" = None) -> None:
+        """Lets `recall_trace` remember. With no snapshot, no change of the model will be seen."""
+        self["snapshot"] = snapshot
+
+    def recall_trace(self, key: Hashable, find: Callable[[], T]) -> T:
+        """As `recall`, for what a trace shows: only after `keep_traces`, and until `clear`."""
+        return self.recall(key, find) if "snapshot" in self else find()
+
+    def is_current(self) -> bool:
+        """Whether the snapshot of `keep_traces` shows that the model is still the same."""
+        return (snapshot := self.get("snapshot")) is not None and snapshot.is_current()
+
 
 class Snapshot:
     """The settings of JAX, and the state of all that a model's code could reach."""

@@ -1,9 +1,9 @@
 """Putting new inputs in the place of a target's data."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -32,8 +32,6 @@ from numpyro_bnn._src.posterior.inputs.extension import (
 )
 from numpyro_bnn._src.runtime.compiled import signature
 from numpyro_bnn._src.types import Model
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -123,11 +121,6 @@ def given_call(target: Target) -> Call | None:
     return padding.call if padding else target.as_given
 
 
-def remembered(target: Target, key: Hashable, find: Callable[[], T]) -> T:
-    """What ``find`` has given before for a `retraced` target, whose model has not changed since."""
-    return target.memo.recall(key, find) if "snapshot" in target.memo else find()
-
-
 def _inspected(
     target: Target, arguments: Arguments, sizes: Mapping[str, int], *sites: tuple[str, ...]
 ) -> Inspection:
@@ -140,7 +133,7 @@ def _inspected(
         return replace(own, call=replace(own.call, arrays={})) if is_traced else None
 
     if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(call)):
-        known = remembered(target, (signature(call), *sizes.items(), sites), without_data)
+        known = target.memo.recall_trace((signature(call), *sizes.items(), sites), without_data)
         if known is not None:
             return replace(known, call=call.like(known.call))
     return found[0] if found else inspect_arguments(arguments, sizes, *sites)

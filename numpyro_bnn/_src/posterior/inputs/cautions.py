@@ -22,8 +22,8 @@ from numpyro_bnn._src.model.encoding import EncodedModel
 from numpyro_bnn._src.model.families import unwrap
 from numpyro_bnn._src.model.processes.joint import JointRows
 from numpyro_bnn._src.model.processes.messages import Processes
+from numpyro_bnn._src.model.programs import once
 from numpyro_bnn._src.model.rows.interaction import trace_rows
-from numpyro_bnn._src.model.rows.sets import once
 from numpyro_bnn._src.model.sites import fresh_draw, inspect_call
 from numpyro_bnn._src.model.target import Target, position_shapes
 from numpyro_bnn._src.model.tracing import constraining, run

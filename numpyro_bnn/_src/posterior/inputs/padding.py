@@ -15,7 +15,6 @@ from numpyro_bnn._src.model.sites import Site, inspect_call
 from numpyro_bnn._src.posterior.evaluation import chunks
 from numpyro_bnn._src.posterior.evaluation.forward import Forward
 from numpyro_bnn._src.posterior.evaluation.mapping import Mapped, program_of
-from numpyro_bnn._src.posterior.inputs.binding import remembered
 from numpyro_bnn._src.posterior.members import MemberDraws, as_member, distributions
 from numpyro_bnn._src.runtime.compiled import signature
 
@@ -48,13 +47,14 @@ def padded_distributions(
         try:
             call = longer().call
             key = signature(call), sizes, forward.fresh
-            found = remembered(target, key, partial(fingerprint, call))
+            found = target.memo.recall_trace(key, partial(fingerprint, call))
             return (found, own.plan) if _pays(own, mapped(longer(found)), size, count) else None
         except Exception:  # The model's own code may raise anything on other rows.
             return None
 
     own = mapped(forward)
-    if (found := remembered(target, (signature(own.subject), site.name, count), verdict)) is None:
+    found = target.memo.recall_trace((signature(own.subject), site.name, count), verdict)
+    if found is None:
         return None
     leaves = jax.tree.leaves(distributions(parts, longer(found[0]), site, linearize))
     pairs = zip(leaves, found[1].outputs, strict=True)

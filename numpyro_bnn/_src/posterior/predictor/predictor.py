@@ -80,7 +80,7 @@ class Predictor:
             return self._row_by_row(args, kwargs)
         if isinstance(target.call.model, EncodedModel) and _is_concrete(leaves[0]):
             return _traced(self, args, kwargs)  # It may be a matrix from `encode`.
-        target.memo.setdefault("snapshot", None)  # As under `jit`, a trace is made once and kept.
+        target.memo.keep_traces()  # As under `jit`, a trace is made once and kept.
         inputs = bind_inputs(target, args, kwargs, self.site)
         warn_of_inputs(target, inputs, args, kwargs)
         inputs = without_noise(target, inputs)
