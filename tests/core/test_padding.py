@@ -10,7 +10,8 @@ import numpyro.distributions as dist
 import pytest
 from cases import NOISE, assert_gaussian, fit, linear, linear_posterior, regression_data
 from gp_cases import X_NEW, X, Y, conditional, rbf
-from scipy.stats import multivariate_normal
+from scipy.special import softmax
+from scipy.stats import gumbel_r, multivariate_normal
 
 import numpyro_bnn as bnn
 from numpyro_bnn._src.model.derived.padded import padded_size, padding_of
@@ -52,6 +53,56 @@ def test_a_temperature_weighs_only_the_real_rows(temper, key):
     assert_gaussian(draws, *linear_posterior(x, y, 0.25, temper), "laplace")
 
 
+def far_from_zero(x, y=None):
+    scale = numpyro.sample("scale", dist.LogNormal())
+    with numpyro.plate("data", len(x)):
+        numpyro.sample("y", dist.Gumbel(500.0, scale), obs=y)
+
+
+def whole_event(x, y=None):
+    scale = numpyro.sample("scale", dist.LogNormal())
+    numpyro.sample("y", dist.Gumbel(500 + 0 * x, scale).to_event(1), obs=y)
+
+
+def censored(x, y=None):
+    scale = numpyro.sample("scale", dist.LogNormal())
+    with numpyro.plate("data", len(x)):
+        numpyro.sample("y", dist.LeftCensoredDistribution(dist.Gumbel(500.0, scale), x > 1), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("model", "method"),
+    [
+        (far_from_zero, "laplace"),
+        pytest.param(whole_event, "ivon", marks=pytest.mark.slow),
+        pytest.param(censored, "laplace", marks=pytest.mark.slow),
+    ],
+)
+def test_a_density_that_overflows_at_zero_is_not_taken_there(model, method, key):
+    y, logs = np.random.default_rng(0).gumbel(500, 1.4, 100), np.linspace(-1, 2, 600)
+    weights = softmax(gumbel_r.logpdf(y[:, None], 500, np.exp(logs)).sum(axis=0) - logs**2 / 2)
+    mean = weights @ logs
+    draws = fit(model, np.zeros(100), y, method=method).sample_unconstrained(key, 4000)
+    assert draws.mean() == pytest.approx(mean, abs=0.02)
+    assert draws.var() == pytest.approx(weights @ (logs - mean) ** 2, rel=0.3)
+
+
+@pytest.mark.slow
+def test_the_copies_do_not_turn_the_axes_of_kronecker_ivon(key):
+    """Sorted rows make the copied ones unlike the rest."""
+
+    def model(x, y=None):
+        f = bnn.nn.dense("layer", x, 2, prior=dist.Normal(), bias=False)
+        with numpyro.plate("data", len(x)):
+            numpyro.sample("y", dist.Normal(f, 0.5).to_event(1), obs=y)
+
+    x = np.linspace(0, 3, 48)[:, None] ** np.arange(3)
+    y = np.random.default_rng(0).normal(size=(48, 2))
+    draws = fit(model, x, y, method=bnn.methods.ivon("kron")).sample_unconstrained(key, 40_000)
+    precision = np.kron(np.eye(3) + x.T @ x / 0.5**2, np.eye(2))
+    np.testing.assert_allclose(np.linalg.eigvals(precision @ np.cov(draws.T)).real, 1, atol=0.1)
+
+
 def test_an_exact_gp_keeps_its_evidence_and_predictions_as_it_grows(key, compiles):
     def model(x, y=None):
         mean = numpyro.sample("mean", dist.Normal(0, 1e-3))
@@ -83,6 +134,20 @@ def with_kernel(lengthscale):
     return lambda x, y: bnn.gp.marginal("y", bnn.gp.kernels.RBF(lengthscale(x)), x, 0.3, obs=y)
 
 
+def indexed(features):
+    return written(lambda x: features(x)[jnp.arange(len(x))])
+
+
+def reversed_by_loop(x):
+    rows = jnp.arange(len(x))
+    return x[jax.lax.while_loop(lambda i: i[0] == 0, lambda i: i[::-1], rows)]
+
+
+def swapped_in_scan(x):
+    rows = jnp.arange(len(x))
+    return x[jax.lax.scan(lambda i, _: ((x[:, 0] > 0).astype(int), None), rows, length=2)[0]]
+
+
 def by_row(x):
     return x - x.mean()
 
@@ -103,6 +168,12 @@ READ_THEIR_ROWS = {
     "position": written(lambda x: x * jnp.linspace(0, 1, len(x))[:, None]),
     "cumulative": written(lambda x: jnp.cumsum(x, 0)),
     "orthogonal": written(lambda x: jnp.linalg.qr(x)[0]),
+    "orthogonal, by row number": indexed(lambda x: jnp.linalg.qr(x)[0]),
+    "a column that the others choose": written(
+        lambda x: x * x[jnp.arange(len(x)), jnp.linalg.qr(x)[0].argmax(axis=1), None]
+    ),
+    "row numbers from a loop": written(reversed_by_loop),
+    "row numbers from a scan": written(swapped_in_scan),
     "sorted": written(lambda x: jnp.sort(x, 0)),
     "branch": written(lambda x: jnp.sin(x) if len(x) < 25 else jnp.cos(x)),
     "power": written(lambda x: x ** (len(x) // 10)),
@@ -123,7 +194,7 @@ def test_a_model_that_would_notice_is_not_padded(name):
     def pads(model):
         return padding_of(read_model(model, regression_data(20), None).target) is not None
 
-    assert pads(with_kernel(lambda x: 1.0) if "kernel" in name else written(jnp.tanh))
+    assert pads(with_kernel(lambda x: 1.0) if "kernel" in name else indexed(jnp.tanh))
     assert not pads(READ_THEIR_ROWS[name])
 
 

@@ -82,6 +82,36 @@ def test_a_draw_is_one_smooth_function_on_any_grid(key):
     np.testing.assert_allclose(slopes, (others[:, 3] - others[:, 0]) / 0.02, atol=0.01)
 
 
+class Brownian(kernels.Kernel):
+    def _matrix(self, x1, x2):
+        return jnp.minimum(x1[:, :1], x2[:, 0])
+
+
+@slow
+def test_a_kernel_is_not_asked_beyond_its_domain(key):
+    def model(x, y=None):
+        bnn.gp.marginal("y", Brownian(), x, 0.1, obs=y)
+
+    x, new = np.linspace(0.05, 1, 20), np.array([0.02, 0.33, 0.62, 1.2])
+    draws = at(model, x, np.sin(5 * x)).predictor(key, 4000)(new).means
+    across = np.minimum.outer(new, x)
+    gain = across @ np.linalg.inv(np.minimum.outer(x, x) + 0.1**2 * np.eye(20))
+    covariance = np.minimum.outer(new, new) - gain @ across.T
+    assert_draws_have(np.asarray(draws), gain @ np.sin(5 * x), covariance, 0.2)
+
+
+@slow
+def test_a_masked_row_may_hold_anything(key):
+    def model(x, noise, y=None):
+        with numpyro.handlers.mask(mask=True if y is None else ~jnp.isnan(y)):
+            bnn.gp.marginal("y", kernels.RBF(0.8, 1.5), x, noise, obs=y)
+
+    data = [np.append(x, np.nan) for x in (X, np.full(len(X), NOISE), Y)]
+    predictor = fit(model, *data, method=None).predictor(key, 4000)
+    draws = predictor(X_NEW, np.full(len(X_NEW), NOISE)).means
+    assert_draws_have(np.asarray(draws), *conditional(Y), 0.2)
+
+
 @slow
 def test_each_draw_has_its_own_hyperparameters(key):
     posterior = at(exact, X, Y, [np.log(0.3)], [np.log(2.0)])

@@ -100,7 +100,7 @@ def _parts_first(root: list[jax.Array] | jax.Array, shape: Shape) -> jax.Array:
 
 
 def _from_data(base: Any, reference: Any, value: Any, mask: jax.Array | None) -> list[jax.Array]:
-    if mask is not None:  # Padding may be no valid value.
+    if mask is not None:  # What it hides may be no valid value.
         kept = jnp.reshape(mask, jnp.shape(mask) + (1,) * base.event_dim)
         value = jnp.where(kept, value, reference.support.feasible_like(value))
     if censoring.has_observed_root(base):
@@ -141,7 +141,8 @@ def whitened(
     elif type(base) is dist.MultivariateNormal:
         rows = _multivariate_normal(base, fixed, shape, rng_key, num_draws)
     elif source_of(fixed) != "draws":
-        rows = _parts_first(_from_data(base, fixed, reference.value, mask), shape)
+        own = mask_of(reference.fn, left_out=False)
+        rows = _parts_first(_from_data(base, fixed, reference.value, own), shape)
     elif _has_scalar_outputs(fixed) and not is_averaged:
         rows = _parts_first(_estimated_root(base, fixed, shape, rng_key, num_draws), shape)
     else:

@@ -22,6 +22,7 @@ from numpyro_bnn._src.runtime.noise import subkey
 _OWN_FEATURES, _SHARED_FEATURES = 256, 4096
 _ANCHORS, _FEATURES_BETWEEN = 256, 64
 _MARGIN = 0.25  # How far anchors lie beyond the inputs, in units of their range.
+_ROUNDING = 0.01  # By how much the inputs may seem to explain more than all of a variance.
 
 _matmul = partial(jnp.matmul, precision="highest")
 
@@ -56,7 +57,7 @@ class _Residual(NamedTuple):
         count = _OWN_FEATURES if keys.shared is None else _SHARED_FEATURES
         prior = _Prior.drawn(given.kernel, given, keys, count)
         noise = keys.sign * normal(subkey(keys.own, 2), given.shape).T * jnp.sqrt(given.noise)
-        weights = cholesky.solve(given.root, prior(given.inputs) + noise.T)
+        weights = cholesky.solve(given.root, _masked(given, prior(given.inputs) + noise.T))
         return cls(prior, _masked(given, weights))
 
     def __call__(self, kernel: kernels.Kernel, x: Any, across: jax.Array) -> jax.Array:
@@ -94,6 +95,7 @@ class _AnchoredResidual(NamedTuple):
         near = inputs[jnp.arange(half) * len(inputs) // half] + 0.1 * span * (levels[half:] - 0.5)
         anchors = jnp.vstack([spread, near]).reshape(_ANCHORS, *given.inputs.shape[1:])
         first = _masked(given, cholesky.inverse_root(given.root))
+        anchors = _within_domain(given, first, anchors)
         coupling, prior = _matmul(first, kernel(given.inputs, anchors)), kernel(anchors)
         left = cholesky.factorize(prior - _matmul(coupling.T, coupling), 0.0, jnp.diagonal(prior))
         second = cholesky.inverse_root(left.root)
@@ -108,6 +110,17 @@ class _AnchoredResidual(NamedTuple):
         explained = jnp.sum(near**2, axis=1) + jnp.sum(far**2, axis=1)
         left = cholesky.variance_left(kernel.diag(x), explained)
         return _matmul(far, self.whitened) + (self.between(x).T * jnp.sqrt(left)).T
+
+
+def _within_domain(given: Any, first: jax.Array, anchors: jax.Array) -> jax.Array:
+    """Puts an input in the place of each anchor at which the kernel is no covariance.
+
+    A kernel may hold on a part of the space only, as that of Brownian motion does for t > 0.
+    """
+    explained = jnp.sum(_matmul(first, given.kernel(given.inputs, anchors)) ** 2, axis=0)
+    is_valid = explained <= (1 + _ROUNDING) * given.kernel.diag(anchors)
+    inputs = given.inputs[jnp.arange(len(anchors)) * len(given.inputs) // len(anchors)]
+    return jnp.where(is_valid, anchors.T, inputs.T).T
 
 
 class _Mean(NamedTuple):

@@ -184,11 +184,11 @@ def _outputs(eqn: JaxprEqn, twin: JaxprEqn, given: list[Dependence], rows: int) 
         read = [_UNKNOWN if has_rows else _NOTHING, *given]
         for part, paired in ((eqn.params[x], twin.params[x]) for x in ("cond_jaxpr", "body_jaxpr")):
             read += _follow(part, paired, [_NOTHING] * len(opened(part)[0].invars), rows)
-        return [_NOTHING if max(read) == _NOTHING else max(_UNKNOWN, *given)] * len(eqn.outvars)
+        return [_NOTHING if max(read) == _NOTHING else _doubted(*given)] * len(eqn.outvars)
     if not eqn.outvars:
         return []
     found = _step(eqn, twin, given, rows)
-    return [found if _settings(eqn) == _settings(twin) else max(_UNKNOWN, found)] * len(eqn.outvars)
+    return [found if _settings(eqn) == _settings(twin) else _doubted(found)] * len(eqn.outvars)
 
 
 def _settings(eqn: JaxprEqn) -> dict[str, Any]:
@@ -209,12 +209,14 @@ def _scan(eqn: JaxprEqn, twin: JaxprEqn, given: list[Dependence], rows: int) -> 
         carried = reached(body, states)
         series = Dependence(Reads.OTHER_ROWS, "a `scan` that carries a state from row to row")
         return [
-            series if i >= stop - start and id(var) in carried else max(_UNKNOWN, *given)
+            series if i >= stop - start and id(var) in carried else _doubted(*given)
             for i, var in enumerate(body.outvars)
         ]
     while True:
         found = _follow(eqn.params["jaxpr"], twin.params["jaxpr"], given, rows)
-        grown = [*given[:start], *map(max, given[start:stop], found), *given[stop:]]
+        pairs = zip(given[start:stop], found, strict=False)
+        carry = [old if old == new else _join([old, new], False) for old, new in pairs]
+        grown = [*given[:start], *carry, *given[stop:]]
         if grown == given:
             return found
         given = grown
@@ -226,6 +228,11 @@ def _join(given: Sequence[Dependence], has_rows: bool) -> Dependence:
     if worst.reads == Reads.ROW_NUMBER or (worst.reads == Reads.ALL_ROWS and has_rows):
         return Dependence(Reads.OTHER_ROWS, worst.cause)
     return worst
+
+
+def _doubted(*given: Dependence) -> Dependence:
+    """What an operation that is not understood makes of its inputs. It gives no row's number."""
+    return _join([_UNKNOWN, *given], False)
 
 
 def _step(eqn: JaxprEqn, twin: JaxprEqn, given: list[Dependence], rows: int) -> Dependence:
@@ -279,13 +286,18 @@ def _as_index(
         first = eqn.invars[0]
         is_natural = given[0] == _NUMBER or (isinstance(first, Literal) and np.all(first.val >= 0))
         return _FALSE if is_natural and np.all(bound.val == 0) else None
+    if name == "gather" and given[1] == max(given) == _UNKNOWN:  # It may be the row's number.
+        return _UNKNOWN
     if given and max(given) == _NUMBER:
+        is_sure = _UNKNOWN not in given  # The number outranks a doubt, and must not hide it.
         is_integer = np.issubdtype(eqn.outvars[0].aval.dtype, np.integer)
         is_beside = name == "concatenate" and params["dimension"] not in axes
         if name in _LAYOUT or is_beside or (name == "convert_element_type" and is_integer):
-            return _NUMBER
+            return _NUMBER if is_sure else _UNKNOWN
         if name.startswith(("gather", "scatter")) and given[0] != _NUMBER and inner[0]:
-            return _OWN if name == "gather" and len(inner[0]) == 1 else _UNKNOWN
+            indexed = params["dimension_numbers"].start_index_map if name == "gather" else ()
+            is_own = is_sure and len(inner[0]) == 1 and inner[0][0] in indexed
+            return _OWN if is_own else _UNKNOWN
     return None
 
 

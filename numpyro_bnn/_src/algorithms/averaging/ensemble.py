@@ -113,6 +113,11 @@ class EnsembleRecord(Record):
     kind = "ensemble"
     is_ensemble = True
 
+    def faults(self, posterior: Posterior) -> list[str]:
+        """Those of its members. Chains are judged together."""
+        members = (x for x in posterior.members or () if not x.record.is_chain)
+        return list(dict.fromkeys(fault for x in members for fault in x.record.faults(x)))
+
     def check(self, posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
         """Checks that the members differ. `diagnose` checks each of them."""
         if not (members := posterior.members):

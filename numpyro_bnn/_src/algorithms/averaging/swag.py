@@ -19,7 +19,7 @@ from numpyro_bnn._src.algorithms.averaging.swag_checks import check_moments
 from numpyro_bnn._src.algorithms.laplace.mode_record import ModeRecord
 from numpyro_bnn._src.algorithms.method import Algorithm, Method, Snapshot
 from numpyro_bnn._src.algorithms.starts import Start, check_start, descend
-from numpyro_bnn._src.algorithms.vi.rule.checks import check_progress
+from numpyro_bnn._src.algorithms.vi.rule.checks import check_progress, skipping_faults
 from numpyro_bnn._src.curvature.descent import finite, reach
 from numpyro_bnn._src.curvature.evidence import maximize_evidence
 from numpyro_bnn._src.curvature.mode import Search, default_num_steps
@@ -158,6 +158,10 @@ class SwagRecord(ModeRecord):
     snapshot_correlation: float | None = None
     energies: np.ndarray | None = None
     progress: np.ndarray | None = None
+
+    def faults(self, posterior: Posterior) -> list[str]:
+        """Many skipped steps."""
+        return skipping_faults(self.progress)
 
     def check(self, posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
         """Checks that SGD was stable and, except in a network, that the moments are right."""

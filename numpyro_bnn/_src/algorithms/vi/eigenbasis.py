@@ -293,9 +293,12 @@ def _expand_prior(
 @jax.default_matmul_precision("highest")
 def _observe(memory: Memory, layers: dict[str, LayerEstimate], weight: Any) -> Memory:
     """Adds a batch to the covariances. With one output, weighted rows make the factors exact."""
-    inputs = {
-        n: x.inputs * (x.outputs if x.outputs.shape[1] == 1 else 1) for n, x in layers.items()
-    }
+
+    def weights(outputs: jax.Array) -> jax.Array:
+        """A masked row has no gradient, and is left out."""
+        return outputs if outputs.shape[1] == 1 else jnp.any(outputs != 0, axis=1, keepdims=True)
+
+    inputs = {name: x.inputs * weights(x.outputs) for name, x in layers.items()}
     new = (
         {name: a.T @ a for name, a in inputs.items()},
         {name: x.outputs.T @ x.outputs for name, x in layers.items()},

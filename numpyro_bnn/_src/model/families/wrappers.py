@@ -37,23 +37,40 @@ def with_base(fn: dist.Distribution, base: dist.Distribution) -> Any:
     return jax.tree.map(lambda x: base if x is old else x, fn, is_leaf=lambda x: x is old)
 
 
-def mask_of(fn: dist.Distribution) -> jax.Array | None:
-    """Which batch elements of ``unwrap(fn)`` count, or None if there is no mask."""
+class LeftOut(dist.MaskedDistribution):
+    """A mask over real data, such as padding and held-out rows are.
+
+    NumPyro's mask puts a 0 or a 1 in the place of each hidden value. Far from the data a density
+    can overflow there, and make the whole gradient NaN. This one keeps a value that is supported.
+    """
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
+        """The log density, and zero where the mask is false."""
+        kept, fn = _own_mask(self), self.base_dist
+        return jnp.where(kept, fn.mask(kept | fn.support(value)).log_prob(value), 0.0)
+
+
+def mask_of(fn: dist.Distribution, left_out: bool = True) -> jax.Array | None:
+    """Which batch elements of ``unwrap(fn)`` count, or None if there is no mask.
+
+    Without ``left_out`` only the model's own masks are read, whose hidden values may be anything.
+    """
     event_dim, mask = unwrap(fn).event_dim, None
     while isinstance(fn, _WRAPPERS):
-        if isinstance(fn, dist.MaskedDistribution):
-            # The mask has no public name. It is the one leaf that the wrapper adds; a mask that
-            # is a Python bool is no leaf, and shows in the density of a stand-in.
-            inner = jax.tree.leaves(fn.base_dist)
-            added = [x for x in jax.tree.leaves(fn) if not any(x is y for y in inner)]
-            own = added[0] if added else _constant_mask(fn)
+        if isinstance(fn, dist.MaskedDistribution) and (left_out or not isinstance(fn, LeftOut)):
+            own = _own_mask(fn)
             own = jnp.reshape(own, jnp.shape(own) + (1,) * (fn.event_dim - event_dim))
             mask = own if mask is None else mask & own
         fn = fn.base_dist
     return mask
 
 
-def _constant_mask(fn: dist.Distribution) -> jax.Array:
+def _own_mask(fn: dist.Distribution) -> jax.Array:
+    """It has no public name, but is the one leaf that the wrapper adds."""
+    inner = jax.tree.leaves(fn.base_dist)
+    if added := [x for x in jax.tree.leaves(fn) if not any(x is y for y in inner)]:
+        return added[0]
+    # A Python bool is no leaf, and shows in the density of a stand-in.
     stand_in = jax.tree.map(lambda _: dist.Normal(), fn, is_leaf=lambda node: node is fn.base_dist)
     return stand_in.log_prob(0.0) != 0
 

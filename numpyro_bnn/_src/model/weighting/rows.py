@@ -8,7 +8,7 @@ from numpyro import handlers
 
 from numpyro_bnn._src.model.enumeration.factors import STEP
 from numpyro_bnn._src.model.errors import ModelError
-from numpyro_bnn._src.model.families import unwrap, with_base
+from numpyro_bnn._src.model.families import LeftOut, unwrap, with_base
 from numpyro_bnn._src.model.processes.joint import JointRows
 from numpyro_bnn._src.types import Message
 
@@ -32,7 +32,7 @@ class mask_rows(handlers.substitute):
             return
         fn, base, self._is_in_process = site["fn"], unwrap(site["fn"]), False
         if (step := site["infer"].get(STEP)) is not None:
-            site["fn"] = fn.mask(self._kept[step])
+            site["fn"] = LeftOut(fn, self._kept[step])
         elif not isinstance(base, JointRows):
             shape = jnp.broadcast_shapes(jnp.shape(site["value"]), fn.shape())
             # An enumerated site adds axes to the distribution, and none to the observed value.
@@ -45,4 +45,4 @@ class mask_rows(handlers.substitute):
             is_whole = ndim == fn.event_dim
             ones = (1,) * (ndim - 1 - (base if is_whole else fn).event_dim)
             kept = numpyro.subsample(self._kept.reshape(-1, *ones), event_dim=0)
-            site["fn"] = with_base(fn, base.mask(kept)) if is_whole else fn.mask(kept)
+            site["fn"] = with_base(fn, LeftOut(base, kept)) if is_whole else LeftOut(fn, kept)

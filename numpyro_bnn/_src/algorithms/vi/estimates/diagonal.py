@@ -13,7 +13,7 @@ from numpyro_bnn._src.algorithms.vi.families.diagonal import inverse_root
 from numpyro_bnn._src.algorithms.vi.parts import Estimate, Estimator, Family, Q, Scalar, View
 from numpyro_bnn._src.model.density import Term
 from numpyro_bnn._src.model.errors import ModelError
-from numpyro_bnn._src.model.families import mask_of, unwrap
+from numpyro_bnn._src.model.families import LeftOut, mask_of, unwrap
 from numpyro_bnn._src.model.target import Target
 from numpyro_bnn._src.runtime.noise import normal_like, signs_like, subkey, subkeys
 from numpyro_bnn._src.types import Kind, Position, PyTree
@@ -214,7 +214,8 @@ def _points(target: Target, terms: dict[str, Term]) -> dict[str, jax.Array]:
     for name in target.likelihood:
         term = terms[name]
         if target.structure.by_name[name].event_dim == jnp.ndim(term.value):  # One event of rows.
-            mask = mask_of(term.fn)
-            term = term._replace(fn=unwrap(term.fn).mask(True if mask is None else mask))
+            own, mask = mask_of(term.fn, left_out=False), mask_of(term.fn)
+            fn = unwrap(term.fn).mask(True if own is None else own)
+            term = term._replace(fn=fn if mask is None else LeftOut(fn, mask))
         found[name] = jnp.sqrt(target.power(name) * term.weight) * term.log_prob()
     return found

@@ -236,11 +236,18 @@ def _check_factors(moves: dict[str, np.ndarray], findings: Findings) -> None:
     findings.notes.append(f"{_NOTE} Factors understate the variance of correlated sites.")
 
 
+def skipping_faults(progress: np.ndarray | None) -> list[str]:
+    """The clause for a run that skipped many of its steps, if this one did."""
+    taken, _, skipped = (0, 0, 0) if progress is None else map(int, progress)
+    is_sound = skipped <= _MOST_SKIPPED * taken
+    return [] if is_sound else [f"{skipped} of {taken} steps had a gradient that was not finite"]
+
+
 def check_progress(progress: np.ndarray | None, findings: Findings) -> None:
     """Checks the numbers of steps that a run took, planned and skipped, if they are known."""
     if progress is None:
         return
-    taken, planned, skipped = map(int, progress)
+    taken, planned, _ = map(int, progress)
     if taken < _LEAST_PROGRESS * planned:
         findings.flag(
             "stopped_early",
@@ -248,10 +255,10 @@ def check_progress(progress: np.ndarray | None, findings: Findings) -> None:
             "Let it run to its end. Under `SVI`, give `guide.optimizer` and `svi.run` the same "
             "number of steps.",
         )
-    if skipped > _MOST_SKIPPED * taken:
+    for fault in skipping_faults(progress):
         findings.flag(
             "skipped_steps",
-            f"{skipped} of {taken} steps had a gradient that was not finite.",
+            f"{fault}.",
             "Constrain the sites that must stay in a range, or standardise the inputs.",
         )
 
@@ -271,6 +278,9 @@ class VariationalRecord(Record):
     progress: np.ndarray | None = None
     empirical_fisher: bool | None = None
     relaxation: float | None = None
+
+    def faults(self, posterior: Posterior) -> list[str]:
+        return skipping_faults(self.progress)
 
     def check(self, posterior: Posterior, rng_key: jax.Array, findings: Findings) -> None:
         check_progress(self.progress, findings)
