@@ -162,6 +162,11 @@ class Scaled(bnn.gp.kernels.Kernel):
         return self.scale() * x1 @ x2.T
 
 
+class Standardized(bnn.gp.kernels.Kernel):
+    def _matrix(self, x1, x2):
+        return x1 @ x2.T / x2.var()
+
+
 READ_THEIR_ROWS = {
     "mean": written(lambda x: x - x.mean(0)),
     "last": written(lambda x: x - x[-1]),
@@ -185,6 +190,7 @@ READ_THEIR_ROWS = {
     "start": written(start=lambda x: x.std()),
     "kernel": with_kernel(lambda x: x.std()),
     "kernel's closure": lambda x, y: bnn.gp.marginal("y", Scaled(lambda: x.std()), x, 0.3, obs=y),
+    "kernel's formula": lambda x, y: bnn.gp.marginal("y", 2 * Standardized(), x, 0.3, obs=y),
     "kernel's count": with_kernel(lambda x: 10 / len(x)),
 }
 
@@ -196,6 +202,13 @@ def test_a_model_that_would_notice_is_not_padded(name):
 
     assert pads(with_kernel(lambda x: 1.0) if "kernel" in name else indexed(jnp.tanh))
     assert not pads(READ_THEIR_ROWS[name])
+
+
+def test_a_users_kernel_that_treats_rows_alone_is_padded():
+    def model(x, y):
+        bnn.gp.marginal("y", Scaled(lambda: 2.0) + bnn.gp.kernels.RBF(), x, 0.3, obs=y)
+
+    assert padding_of(read_model(model, regression_data(20), None).target) is not None
 
 
 @pytest.mark.filterwarnings("ignore:The prediction of site")

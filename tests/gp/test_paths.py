@@ -101,12 +101,14 @@ def test_a_kernel_is_not_asked_beyond_its_domain(key):
 
 
 @slow
-def test_a_masked_row_may_hold_anything(key):
+@pytest.mark.parametrize("placeholder", [np.nan, -1e9])
+@pytest.mark.filterwarnings("ignore:`x` lies so far")
+def test_a_masked_row_may_hold_anything(placeholder, key):
     def model(x, noise, y=None):
         with numpyro.handlers.mask(mask=True if y is None else ~jnp.isnan(y)):
             bnn.gp.marginal("y", kernels.RBF(0.8, 1.5), x, noise, obs=y)
 
-    data = [np.append(x, np.nan) for x in (X, np.full(len(X), NOISE), Y)]
+    data = np.r_[placeholder, X], np.r_[np.nan, np.full(len(X), NOISE)], np.r_[np.nan, Y]
     predictor = fit(model, *data, method=None).predictor(key, 4000)
     draws = predictor(X_NEW, np.full(len(X_NEW), NOISE)).means
     assert_draws_have(np.asarray(draws), *conditional(Y), 0.2)

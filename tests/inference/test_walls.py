@@ -1,4 +1,4 @@
-"""Samplers on a density that is NaN outside a ball, from a huge first step."""
+"""Methods on a density that is NaN outside a ball, and samplers from a huge first step."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -41,3 +41,12 @@ def test_a_huge_step_recovers_and_is_reported(factory, key):
     assert np.abs(late).max() < 100
     assert late.std(axis=0).min() > 0.01
     assert "divergences" in codes(posterior, key)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("as_members", [False, True])
+def test_fit_warns_of_a_variational_run_that_skips_its_steps(as_members):
+    method = bnn.methods.ivon(num_steps=500)
+    method = bnn.methods.ensemble(method, num_members=2) if as_members else method
+    with pytest.warns(UserWarning, match="steps had a gradient that was not finite"):
+        fit(ball, 1.0, method=method)

@@ -117,7 +117,7 @@ def test_an_exported_file_predicts_any_number_of_rows_with_jax_alone(name, key, 
     np.save(paths[1], rows)
     subprocess.run([sys.executable, "-c", ALONE, *paths], check=True)
 
-    for found in (np.load(paths[2]), predictor(rows)):
+    for found in (np.load(paths[2]), predictor(rows), predictor(np.asarray(rows))):
         for name, expected in predictor(table).items():
             np.testing.assert_allclose(found[name], expected, rtol=1e-3, atol=1e-4)
 
@@ -131,3 +131,85 @@ def test_rows_that_interact_are_exported_only_in_a_fixed_number(key):
         export(jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 3"), "f"))
     rows = X[:4].astype("f")
     np.testing.assert_allclose(export(rows).call(rows).mean, predictor(rows).mean, atol=1e-5)
+
+
+def exported(predictor, *shapes):
+    scope = jax.export.SymbolicScope()
+    shapes = [jax.ShapeDtypeStruct(jax.export.symbolic_shape(x, scope=scope), "f") for x in shapes]
+    return jax.export.export(jax.jit(predictor))(*shapes)
+
+
+def with_weights(model, *data):
+    """The posterior that is sure of the weights 1, 2 and 3."""
+    draws = bnn.Draws(np.array([[[1, 2, 3]] * 2], "f"))
+    return bnn.Posterior(bnn.Target.from_model(model, *data), draws)
+
+
+LOOPS = {
+    "associative_scan": lambda x: jax.lax.associative_scan(jnp.add, x),
+    "fori_loop": lambda x: jax.lax.fori_loop(1, len(x), lambda i, z: z.at[i].add(z[i - 1] / 2), x),
+    "count": lambda x: x * jax.lax.scan(lambda n, r: (n + (r > 0),) * 2, 0, x[:, 0])[1][:, None],
+    "any": lambda x: x * jnp.any(x[:, 0] > 0),
+    "map": lambda x: jax.lax.map(jnp.tanh, x),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The prediction of site")
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_trial_decides_where_the_program_leaves_a_doubt(name, key):
+    predictor = with_weights(lambda x, y=None: linear(LOOPS[name](x), y), X, Y).predictor(key)
+    if name == "map":
+        found = exported(predictor, "rows, 3").call(X.astype("f"))
+        np.testing.assert_allclose(found.mean, np.tanh(X) @ [1, 2, 3], atol=1e-5)
+    else:
+        with pytest.raises(ValueError, match="for a fixed number of rows"):
+            exported(predictor, "rows, 3")
+
+
+@pytest.mark.slow
+def test_other_refusals_of_a_trace_name_their_cause(key):
+    def model(x, z, count=3, y=None):
+        with numpyro.plate("columns", count):
+            w = numpyro.sample("w", dist.Normal())
+        numpyro.deterministic("total", jnp.sum(x @ w))
+        numpyro.sample("y", dist.Normal(x @ w + z[0], 1), obs=y)
+
+    posterior, z = with_weights(model, X, np.zeros(2), 3, Y), np.zeros(2)
+    with pytest.raises(ValueError, match="does not have the rows first"):
+        exported(posterior.predictor(key, site="total"), "rows, 3", "2")
+    with pytest.raises(ValueError, match="Only the number of rows"):
+        exported(predictor := posterior.predictor(key), "rows, 3", "others")
+    with pytest.raises(ValueError, match=r"tracing \['count'\].*`static_argnums`"):
+        jax.jit(predictor)(X, z, 3)
+    found = jax.jit(predictor, static_argnums=2)(X, z, 3)
+    np.testing.assert_allclose(found.mean, X @ [1, 2, 3], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_changed_closure_and_a_nan_are_not_passed_over(key):
+    settings = {"shift": 9.0}
+    posterior = with_weights(lambda x, y=None: linear(jnp.log(x + settings["shift"]), y), X, Y)
+    predictor = posterior.predictor(key)
+    with pytest.warns(UserWarning, match="site 'y' has NaN"):
+        predictor(X - 20)
+    settings["shift"] = 10.0
+    with pytest.warns(UserWarning, match="The model has changed"):
+        np.testing.assert_allclose(predictor(X).mean, np.log(X + 10) @ [1, 2, 3], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_encode_warns_of_what_float32_cannot_hold_and_its_advice_helps(key, recwarn):
+    def predictor_for(x):
+        model = bnn.models.regression(x, Y, hidden=())
+        target = bnn.Target.from_model(model, x, Y)
+        draws = bnn.Draws(np.full((1, 2, target.layout.size), 0.5, "f"))
+        return bnn.Posterior(target, draws).predictor(key)
+
+    times = 1.7e9 + 10 * X
+    with pytest.warns(UserWarning, match="Column 0 .* Subtract a constant"):
+        predictor_for(times[:, :1]).encode(times[:1, :1])
+    predictor, x = predictor_for(times[:, :1] - 1.7e9), times[:, :1] - 1.7e9
+    found = jax.jit(predictor)(predictor.encode(x))
+    np.testing.assert_allclose(found.mean, predictor(x).mean, atol=1e-4)
+    assert not [x for x in recwarn if "far from zero" in str(x.message)]

@@ -1,6 +1,6 @@
 """A GP at new inputs, given whitened values at others."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,12 @@ def covariance(kernel: Kernel, x1: jax.Array, x2: jax.Array | None = None) -> ja
     return checkpoint_name(kernel(x1, x2), "covariance")
 
 
+def _is_built_in(kernel: Kernel) -> bool:
+    """Another kernel may read all its rows, as one that scales by their spread does."""
+    parts = (x for x in vars(kernel).values() if isinstance(x, Kernel))
+    return type(kernel).__module__.startswith("numpyro_bnn.") and all(map(_is_built_in, parts))
+
+
 class Conditional(NamedTuple):
     """A GP whose values at ``inputs``, with any noise, are ``root whitened``.
 
@@ -40,6 +46,12 @@ class Conditional(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         """That of the values at the inputs."""
         return self.whitened.shape
+
+    def by_row_and_shared(self, of_rows: Any) -> tuple[Any, Any]:
+        """What must read only its own row, and what no row at all, for rows to be left out."""
+        fixed = jnp.ones((2, *self.inputs.shape[1:]))
+        pairs = [] if _is_built_in(self.kernel) else [(self.inputs, fixed), (fixed, self.inputs)]
+        return (of_rows, self.inputs, [self.kernel(*x) for x in pairs]), self.kernel(fixed)
 
     def as_function(self, keys: FunctionKeys, change: "Conditional | None" = None) -> Path:
         """One draw of the whole function, linearised along the tangent ``change`` if given."""

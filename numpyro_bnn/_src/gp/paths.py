@@ -178,6 +178,9 @@ class Path(NamedTuple):
 def draw_path(given: Any, keys: FunctionKeys, change: Any = None) -> Path:
     """A draw of a `Conditional`. With a tangent of that, its mean moves linearly along it."""
     given = jax.tree.map(jnp.asarray, given)
+    if given.kept is not None:  # A masked row may hold a placeholder, far from all the others.
+        first = given.inputs[jnp.argmax(given.kept)][None]
+        given = given._replace(inputs=jnp.where(given.kept, given.inputs.T, first.T).T)
     try:
         residual: _Residual | _AnchoredResidual = _Residual.drawn(given, keys)
     except NotImplementedError:

@@ -213,6 +213,12 @@ class Arguments:
             and leaf.ndim
         }
 
+    @property
+    def traced_integers(self) -> list[str]:
+        """The single integers that an outer transformation is tracing."""
+        traced = {n: x for n, x in self._clean.items() if isinstance(x, jax.core.Tracer)}
+        return [name for name, x in traced.items() if not x.ndim and x.dtype.kind in "biu"]
+
     def advice(self, error: Exception) -> str | None:
         """What to do about any arguments whose type is the likely cause of the model's error."""
         own = {name: x for name, x in self._clean.items() if not name.startswith(MODEL)}

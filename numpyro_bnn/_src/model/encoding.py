@@ -47,6 +47,10 @@ class EncodedModel(ABC):
         """Returns ``x`` as the numbers that `encode_inputs` takes while they are traced."""
         return np.asarray(x, float)
 
+    def is_features(self, x: Any) -> bool:
+        """Whether ``x`` is an array from `as_numbers`, and could not be a user's own inputs."""
+        return False
+
     @abstractmethod
     def encode_inputs(self, x: Any) -> Any:
         """Returns ``x`` as a numeric array or `Rows`, rows first."""

@@ -253,7 +253,7 @@ def inspect_call(
             for m in trace.values()
         ]
         exact = {
-            name: ((fn.of_rows, state.inputs), state.kernel(jnp.ones((2, *state.inputs.shape[1:]))))
+            name: state.by_row_and_shared(fn.of_rows)
             for name, (_, state, *_) in zip(names, handler.records, strict=True)
             if isinstance(fn := unwrap(trace[name]["fn"]), JointRows)
         }
@@ -381,6 +381,11 @@ def inspect_arguments(
             errors.append(error)
     else:
         concrete = isinstance(errors[0], jax.errors.JAXTypeError | jax.errors.JAXIndexError)
+        if concrete and (numbers := arguments.traced_integers):
+            raise ValueError(
+                f"The model needs the value of an argument, but JAX is tracing {numbers}. Name "
+                "a size among the `static_argnums` or `static_argnames` of `jax.jit`."
+            ) from errors[0]
         raise _explain(errors[1] if concrete else errors[0], arguments)
     if errors:
         for name in arguments.traceable:

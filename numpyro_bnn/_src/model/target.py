@@ -1,6 +1,5 @@
 """`Target`: a model with its data and temperature. Methods see a model only through it."""
 
-import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from jax.typing import ArrayLike
 
 from numpyro_bnn._src.jaxpr.queries import depends_on
 from numpyro_bnn._src.model import handlers
+from numpyro_bnn._src.model.arguments import frames
 from numpyro_bnn._src.model.base import BaseTarget, Start
 from numpyro_bnn._src.model.call import Arguments
 from numpyro_bnn._src.model.checks.changes import after_x64_switch, only_settings_changed
@@ -214,10 +214,9 @@ def retraced(target: Target) -> Target:
     message = "The model has changed since it was fitted, through a variable that it closes over"
     if inspection.structure != target.structure:
         raise ModelError(f"{message}, and has other sites. Restore it, or fit it again.")
-    warnings.warn(
+    frames.warn(
         f"{message}. Its new values are used with the old posterior; pass such settings as "
-        "arguments to keep them with a fit.",
-        stacklevel=4,
+        "arguments to keep them with a fit."
     )
     return replace(current, call=inspection.call)
 

@@ -15,6 +15,7 @@ from numpyro_bnn._src.models.tables.table import Table, check_same_length
 
 # In standard deviations of y. Without it the likelihood of an interpolating model is unbounded.
 NOISE_FLOOR = 0.001
+_LARGEST_ROUNDING = 1e-3  # Of a feature, in its standard deviations.
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -41,7 +42,20 @@ class TableModel(EncodedModel):
         return self.x_scaler.shift(self.inputs.read(x))
 
     def as_numbers(self, x: Any) -> np.ndarray:
+        features, dtype = self.inputs.read(x), jnp.result_type(float)
+        errors = np.abs(features - features.astype(dtype)) * np.asarray(self.x_scaler.inverse_std)
+        for feature in np.flatnonzero((errors > _LARGEST_ROUNDING).any(axis=0)):
+            frames.warn(
+                f"Column {self.inputs.features[feature]!r} lies so far from zero that an array of "
+                f"{dtype} rounds away its differences. Subtract a constant from it before you "
+                "build the model, or call `numpyro.enable_x64()`."
+            )
         return self.inputs.as_numbers(x)
+
+    def is_features(self, x: Any) -> bool:
+        shape = (len(self.inputs.features),)
+        is_matrix = isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.shape[1:] == shape
+        return is_matrix and shape != (self.inputs.width,) and not self.inputs.is_numeric
 
     @property
     def coords(self) -> dict[str, list[Any]]:

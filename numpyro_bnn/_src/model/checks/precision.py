@@ -1,6 +1,5 @@
 """Arguments whose differences JAX's 32 bits do not keep."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ import jax
 import numpy as np
 
 from numpyro_bnn._src.jaxpr import queries
+from numpyro_bnn._src.model.arguments import frames
 from numpyro_bnn._src.model.sites import Inspection
 
 _ROWS = 1000  # That are looked at.
@@ -29,15 +29,18 @@ def warn_of_rounding(data: Mapping[str, Any], inspection: Inspection) -> None:
         if array.dtype.kind not in "fiu" or array.dtype == dtype or array.itemsize < 4:
             continue
         is_integer = np.issubdtype(inspection.call.arrays[name].dtype, np.integer)
-        if _loses_differences(array, dtype) and (
-            not is_integer or queries.becomes_float(inspection.jaxpr, inspection.variables[name])
-        ):
-            remedy = ", or call `numpyro.enable_x64()`" if dtype == np.float32 else ""
-            warnings.warn(
-                f"`{name}` lies so far from zero that {dtype} rounds away its differences. "
-                f"Subtract a constant from it{remedy}.",
-                stacklevel=5,
-            )
+        if not is_integer or queries.becomes_float(inspection.jaxpr, inspection.variables[name]):
+            warn_if_rounded(name, array)
+
+
+def warn_if_rounded(name: str, array: np.ndarray) -> None:
+    """The same for one argument, which is known to become floats."""
+    if _loses_differences(array, dtype := jax.dtypes.canonicalize_dtype(float)):
+        remedy = ", or call `numpyro.enable_x64()`" if dtype == np.float32 else ""
+        frames.warn(
+            f"`{name}` lies so far from zero that {dtype} rounds away its differences. "
+            f"Subtract a constant from it{remedy}."
+        )
 
 
 def _loses_differences(array: np.ndarray, dtype: Any) -> bool:

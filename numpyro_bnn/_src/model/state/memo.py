@@ -32,8 +32,8 @@ class Memo(dict):
             self.pop(old, None)
         return self.setdefault(key, find())
 
-    def keep_traces(self, snapshot: "Snapshot | None" = None) -> None:
-        """Lets `recall_trace` remember. With no snapshot, no change of the model will be seen."""
+    def keep_traces(self, snapshot: "Snapshot") -> None:
+        """Lets `recall_trace` remember, for the model in the state of this snapshot."""
         self["snapshot"] = snapshot
 
     def recall_trace(self, key: Hashable, find: Callable[[], T]) -> T:
@@ -42,7 +42,7 @@ class Memo(dict):
 
     def is_current(self) -> bool:
         """Whether the snapshot of `keep_traces` shows that the model is still the same."""
-        return (snapshot := self.get("snapshot")) is not None and snapshot.is_current()
+        return "snapshot" in self and self["snapshot"].is_current()
 
 
 class Snapshot:

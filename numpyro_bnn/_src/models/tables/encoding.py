@@ -85,7 +85,7 @@ class Encoding(Table):
         return self._checked(self._features(self._cells(data)))
 
     def as_numbers(self, data: Any) -> np.ndarray:
-        if not self._is_numeric:
+        if not self.is_numeric:
             return self.read(data)
         triples = zip(self.kinds, self._cells(data), self._places, strict=True)
         plain = [
@@ -97,7 +97,7 @@ class Encoding(Table):
         return np.hstack(plain, dtype=float)
 
     @cached_property
-    def _is_numeric(self) -> bool:
+    def is_numeric(self) -> bool:
         return all(isinstance(kind, Number | Ignored) for kind in self.kinds)
 
     def read_rows(self, array: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -134,7 +134,7 @@ class Encoding(Table):
 
     def _traced(self, data: jax.Array) -> jax.Array:
         """A table with text or dates is traced as its features."""
-        if not self._is_numeric:
+        if not self.is_numeric:
             if data.shape[1:] != (len(self.features),):
                 raise ValueError(
                     f"{self.argument} is traced, but was built with text or dates, and so must be "

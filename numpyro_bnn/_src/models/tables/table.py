@@ -79,6 +79,11 @@ class Table:
         """Which features lie between -1 and 1 by construction, and need no scaling."""
         return np.zeros(self.width, bool)
 
+    @property
+    def is_numeric(self) -> bool:
+        """Whether all the columns that are read hold numbers."""
+        return True
+
     def read(self, data: Any) -> Any:
         """Returns a (rows, width) matrix: checked float64 on the host, or a tracer."""
         if isinstance(data, jax.core.Tracer):

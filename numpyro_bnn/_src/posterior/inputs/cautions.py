@@ -14,7 +14,7 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from numpyro_bnn._src.jaxpr import keys
-from numpyro_bnn._src.jaxpr.coupling import Reads
+from numpyro_bnn._src.jaxpr.coupling import Dependence, Reads
 from numpyro_bnn._src.jaxpr.interpret import inlined
 from numpyro_bnn._src.model import rows
 from numpyro_bnn._src.model.call import Call, positional_names, signature_of
@@ -150,8 +150,9 @@ def _of_rows(target: Target, inputs: Inputs, name: str) -> str | None:
     old, new = target.call.data, inputs.forward.call.data
     if all(_is_same(x, old[n]) for n, x in new.items() if n in old):
         return None
-    cause = interaction(target, name)
-    return cause and (
+    if not (cause := interaction(target, name).cause):
+        return None
+    return (
         f"The prediction of site {name!r} for a row depends on the other rows that are passed with "
         f"it, through {cause}. Unless that is meant, as in a series, compute it once from the "
         "training rows and pass it to the model as an argument."
@@ -166,12 +167,12 @@ def _is_same(first: Any, second: Any) -> bool:
     return first is second or (is_small and np.array_equal(first, second))
 
 
-def interaction(target: Target, name: str) -> str | None:
-    """What makes a row of the site depend on other rows, if the program shows anything."""
+def interaction(target: Target, name: str) -> Dependence:
+    """What a row of the site reads of the others. It has a cause if the program shows any."""
     return _remembered(target, ("interaction", name), partial(_interaction, target, name))
 
 
-def _interaction(target: Target, name: str) -> str | None:
+def _interaction(target: Target, name: str) -> Dependence:
     sets = rows.row_sets(target.call, target.structure)
 
     def predicted(row_set: rows.RowSet, chosen: Any, call: Call, position: Position) -> Any:
@@ -180,19 +181,20 @@ def _interaction(target: Target, name: str) -> str | None:
         sizes = dict.fromkeys(row_set.plates, len(chosen))
         return _predicted(taken, constraining(position), name, sizes)
 
+    site, most = target.structure.by_name[name], Reads.OWN_ROW if sets else Reads.UNKNOWN
     for row_set in [x for x in sets if name in x.sites] or sets:
         size, of_set = row_set.size, partial(predicted, row_set)
         try:
             found = trace_rows(of_set, size, target.call, position_shapes(target, True)).dependence
         except Exception:  # The model's own code may raise anything on other rows.
-            continue
-        if (worst := max(found, default=None)) and worst.reads == Reads.OTHER_ROWS:
-            return worst.cause
+            found = [Dependence(Reads.UNKNOWN)]
+        worst = max(found, default=Dependence(Reads.NOTHING))
         # A deterministic site without rows may well be a summary of them.
-        is_observed = target.structure.by_name[name].kind == "observed"
-        if worst and worst.reads == Reads.ALL_ROWS and is_observed:
-            return worst.cause if target.structure.by_name[name].shape[:1] == (size,) else None
-    return None
+        has_rows = site.kind == "observed" and site.shape[:1] == (size,)
+        if worst.reads == Reads.OTHER_ROWS or (worst.reads == Reads.ALL_ROWS and has_rows):
+            return worst
+        most = Reads.UNKNOWN if worst.reads > Reads.OWN_ROW else most
+    return Dependence(most)
 
 
 def _of_defaults(target: Target, name: str, count: int, kwargs: Mapping[str, Any]) -> str | None:

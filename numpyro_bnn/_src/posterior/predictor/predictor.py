@@ -12,19 +12,21 @@ from numpyro_bnn._src.model.arguments import arrays, frames
 from numpyro_bnn._src.model.base import Start
 from numpyro_bnn._src.model.call import positional_names
 from numpyro_bnn._src.model.checks.data import non_finite_error
+from numpyro_bnn._src.model.checks.precision import warn_if_rounded
 from numpyro_bnn._src.model.derived.padded import padding_of
 from numpyro_bnn._src.model.derived.rescaled import original
 from numpyro_bnn._src.model.encoding import EncodedModel
 from numpyro_bnn._src.model.errors import ModelError
-from numpyro_bnn._src.model.target import Target
+from numpyro_bnn._src.model.target import Target, retraced
 from numpyro_bnn._src.options import check_count
 from numpyro_bnn._src.posterior.base import BasePosterior
 from numpyro_bnn._src.posterior.evaluation.forward import Forward
 from numpyro_bnn._src.posterior.inputs.binding import bind_inputs, choose_site, local_latents
-from numpyro_bnn._src.posterior.inputs.cautions import interaction, warn_of_inputs, without_noise
+from numpyro_bnn._src.posterior.inputs.cautions import warn_of_inputs, without_noise
 from numpyro_bnn._src.posterior.members import shares
 from numpyro_bnn._src.posterior.predictor.functions import Functions, functions_of
 from numpyro_bnn._src.posterior.predictor.moments import Moments, moments_of
+from numpyro_bnn._src.posterior.predictor.symbolic import has_symbolic_rows, row_by_row
 from numpyro_bnn._src.runtime.compiled import compiled
 from numpyro_bnn._src.runtime.sources import Absent
 
@@ -76,19 +78,27 @@ class Predictor:
         if not args and not kwargs:
             raise ValueError(_NO_DATA)
         leaves, target = jax.tree.leaves((args, kwargs)), self._target
-        if any(map(_has_symbolic_rows, leaves)):
-            return self._row_by_row(args, kwargs)
-        if isinstance(target.call.model, EncodedModel) and _is_concrete(leaves[0]):
+        if any(map(has_symbolic_rows, leaves)):
+            return row_by_row(self, target, self.site, args, kwargs)
+        model = original(target.call.model)
+        if isinstance(model, EncodedModel) and (
+            _is_concrete(leaves[0]) or model.is_features(leaves[0])
+        ):
             return _traced(self, args, kwargs)  # It may be a matrix from `encode`.
-        target.memo.keep_traces()  # As under `jit`, a trace is made once and kept.
+        target = retraced(target)
         inputs = bind_inputs(target, args, kwargs, self.site)
         warn_of_inputs(target, inputs, args, kwargs)
         inputs = without_noise(target, inputs)
         call = replace(inputs.forward.call, given=None, frozen=target.call.frozen)
         forward = replace(inputs.forward, call=call, params={}, fitted=None, noise="shared")
         found = _moments(self._functions, forward, inputs.site.name, inputs.site.shape)
-        if inputs.doubtful and _is_concrete(found.mean) and np.isnan(found.mean).any():
-            raise non_finite_error(*next(iter(inputs.doubtful.items())))
+        if _is_concrete(found.mean) and np.isnan(found.get("probs", found.mean)).any():
+            if inputs.doubtful:
+                raise non_finite_error(*next(iter(inputs.doubtful.items())))
+            frames.warn(
+                f"The prediction of site {self.site!r} has NaN. `Posterior.predict` checks more, "
+                "such as whether the inputs lie in a GP's domain, and may name the cause."
+            )
         return found
 
     def encode(self, x: Any) -> jax.Array:
@@ -105,35 +115,14 @@ class Predictor:
         if isinstance(model, EncodedModel):
             return jnp.asarray(model.as_numbers(x), float)
         [name] = positional_names(model, 1)
-        return jnp.asarray(
-            arrays.to_array(frames.matched({name: x}, dict(self._target.columns))[name])
-        )
-
-    def _row_by_row(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Moments:
-        """A model takes ``len(x)``, which a symbolic number of rows does not have."""
-        if cause := interaction(self._target, self.site):
-            raise ModelError(
-                f"A row of site {self.site!r} depends on the others through {cause}, so their "
-                "number cannot be symbolic. Export the predictor for a fixed number of rows."
-            )
-        leaves, tree = jax.tree.flatten((args, kwargs))
-        by_row = {i: x[:, None] for i, x in enumerate(leaves) if _has_symbolic_rows(x)}
-
-        def one(row: dict[int, jax.Array]) -> Moments:
-            args, kwargs = jax.tree.unflatten(tree, [row.get(i, x) for i, x in enumerate(leaves)])
-            found = self(*args, **kwargs)
-            return Moments({n: x.squeeze(int(n == "means")) for n, x in found.items()})
-
-        found = jax.vmap(one)(by_row)
-        return Moments({**found, "means": found.means.swapaxes(0, 1)})
+        array = arrays.to_array(frames.matched({name: x}, dict(self._target.columns))[name])
+        if isinstance(array, np.ndarray) and array.dtype == np.float64:
+            warn_if_rounded(name, array)
+        return jnp.asarray(array)
 
 
 def _is_concrete(x: Any) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-
-
-def _has_symbolic_rows(x: Any) -> bool:
-    return isinstance(x, jax.core.Tracer) and x.ndim > 0 and jax.export.is_symbolic_dim(x.shape[0])
 
 
 @compiled
