@@ -177,6 +177,17 @@ READ_THEIR_ROWS = {
     "a column that the others choose": written(
         lambda x: x * x[jnp.arange(len(x)), jnp.linalg.qr(x)[0].argmax(axis=1), None]
     ),
+    "row numbers out of place": written(
+        lambda x: x[jnp.broadcast_to(jnp.arange(len(x)), (3, len(x))).reshape(x.shape), 0]
+    ),
+    "row numbers beside others": written(
+        lambda x: x[jnp.column_stack([jnp.arange(len(x)), jnp.full(len(x), -1)])].sum(axis=1)
+    ),
+    "a window from each row": written(
+        lambda x: jax.vmap(lambda i: jax.lax.dynamic_slice(x, (i, 0), (2, 3)))(
+            jnp.arange(len(x))
+        ).sum(axis=1)
+    ),
     "row numbers from a loop": written(reversed_by_loop),
     "row numbers from a scan": written(swapped_in_scan),
     "sorted": written(lambda x: jnp.sort(x, 0)),
@@ -202,6 +213,26 @@ def test_a_model_that_would_notice_is_not_padded(name):
 
     assert pads(with_kernel(lambda x: 1.0) if "kernel" in name else indexed(jnp.tanh))
     assert not pads(READ_THEIR_ROWS[name])
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        lambda f: dist.NegativeBinomial2(jnp.exp(f), 2.0),
+        lambda f: dist.TruncatedNormal(f, low=0.0),
+    ],
+)
+def test_likelihoods_with_special_functions_are_padded(family):
+    def model(x, y):
+        numpyro.sample("y", family(numpyro.sample("w", dist.Normal()) * x), obs=y)
+
+    data = np.zeros(20), np.ones(20)
+    assert padding_of(read_model(model, data, None).target) is not None
+
+
+def test_a_column_may_be_chosen_for_each_row():
+    model = written(lambda x: x * x[jnp.arange(len(x)), x.argmax(axis=1), None])
+    assert padding_of(read_model(model, regression_data(20), None).target) is not None
 
 
 def test_a_users_kernel_that_treats_rows_alone_is_padded():

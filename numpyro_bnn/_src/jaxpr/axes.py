@@ -21,13 +21,14 @@ class Cut(NamedTuple):
 Cuts = list[Cut | None]
 Axes = list[int | None]
 
-_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
-    cbrt ceil clamp complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc
-    exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2
-    logistic lt max min mul name ne neg nextafter not one_minus_square or polygamma pow real
-    reduce_precision regularized_incomplete_beta rem round rsqrt select_n sharding_constraint
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient
-    sub tan tanh xor"""
+_ELEMENTWISE = """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh
+    atanpi bessel_i0e bessel_i1e cbrt ceil clamp complex conj convert_element_type copy cos cosh
+    cospi digamma div eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
+    igammac imag integer_pow is_finite le lgamma log log1p log2 log2p1 logistic lt max min mul name
+    ne neg nextafter not one_minus_square or polygamma polynomial pow real reduce_precision
+    regularized_incomplete_beta rem round rsqrt select_n sharding_constraint shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan
+    tanh tanpi xor zeta"""
 _CUMULATIVE = "cumlogsumexp cummax cummin cumprod cumsum split"
 _REDUCING = "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
 _POOLING = "reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add"
@@ -158,6 +159,7 @@ _RULES: dict[str, Any] = {
     **dict.fromkeys(_POOLING.split(), _if(_does_not_pool)),
     **dict.fromkeys(["concatenate", "sort"], _if(lambda _, p, axis: axis != p["dimension"])),
     **dict.fromkeys(["dynamic_slice", "slice", "tile"], _if(_keeps_length)),
+    "bitcast_convert_type": _if(lambda eqn, *_: _shape(eqn) == eqn.outvars[0].aval.shape),
     "broadcast_in_dim": _broadcast,
     "conv_general_dilated": _convolution,
     "dot_general": _product,

@@ -32,10 +32,15 @@ class Reads(enum.IntEnum):
 
 
 class Dependence(NamedTuple):
-    """What an array reads of the rows and, if that is more than its own, through what."""
+    """What an array reads of the rows and, if that is more than its own, through what.
+
+    Attributes:
+        column: In an index of several axes, which one gets the row's number.
+    """
 
     reads: Reads
     cause: str = ""
+    column: int = -1
 
 
 _NOTHING, _OWN, _UNKNOWN = map(Dependence, (Reads.NOTHING, Reads.OWN_ROW, Reads.UNKNOWN))
@@ -288,17 +293,26 @@ def _as_index(
         return _FALSE if is_natural and np.all(bound.val == 0) else None
     if name == "gather" and given[1] == max(given) == _UNKNOWN:  # It may be the row's number.
         return _UNKNOWN
-    if given and max(given) == _NUMBER:
-        is_sure = _UNKNOWN not in given  # The number outranks a doubt, and must not hide it.
-        is_integer = np.issubdtype(eqn.outvars[0].aval.dtype, np.integer)
-        is_beside = name == "concatenate" and params["dimension"] not in axes
-        if name in _LAYOUT or is_beside or (name == "convert_element_type" and is_integer):
-            return _NUMBER if is_sure else _UNKNOWN
-        if name.startswith(("gather", "scatter")) and given[0] != _NUMBER and inner[0]:
-            indexed = params["dimension_numbers"].start_index_map if name == "gather" else ()
-            is_own = is_sure and len(inner[0]) == 1 and inner[0][0] in indexed
-            return _OWN if is_own else _UNKNOWN
-    return None
+    if not given or (number := max(given)).reads != Reads.ROW_NUMBER:
+        return None
+    old, new = (x.aval.shape for x in (eqn.invars[0], eqn.outvars[0]))
+    is_sure = _UNKNOWN not in given  # The number outranks a doubt, and must not hide it.
+    if name == "convert_element_type":
+        return number if np.issubdtype(eqn.outvars[0].aval.dtype, np.integer) else None
+    if name in _LAYOUT:
+        is_moved = name == "reshape" and [n for n in old if n > 1] != [n for n in new if n > 1]
+        return _NUMBER if number == _NUMBER and not is_moved else _UNKNOWN
+    if name == "concatenate" and params["dimension"] not in axes:
+        is_index = params["dimension"] == len(new) - 1 and new[-1] == len(given)
+        is_sure &= is_index and number == _NUMBER
+        return number._replace(column=given.index(number)) if is_sure else _UNKNOWN
+    if not name.startswith(("gather", "scatter")) or given[0] == number or not inner[0]:
+        return None
+    if name != "gather" or not is_sure or len(axes) != 1:
+        return _UNKNOWN
+    axis = params["dimension_numbers"].start_index_map[max(number.column, 0)]
+    is_own = inner[0] == [axis] and params["slice_sizes"][axis] == 1 and old[axis] == new[axes[0]]
+    return _OWN if is_own else _UNKNOWN
 
 
 def _works_along_rows(eqn: JaxprEqn, inner: list[list[int]], axis: int, rows: int) -> bool:

@@ -47,7 +47,7 @@ def row_by_row(
         found = jax.vmap(one)({i: leaves[i][:, None] for i in places})
         return Moments({**found, "means": found.means.swapaxes(0, 1)})
 
-    reads, cause = interaction(target, site)
+    reads, cause, _ = interaction(target, site)
     if not cause:
         found = alone(leaves)
         is_sure = reads <= Reads.OWN_ROW or isinstance(target.call.model, EncodedModel)
