@@ -34,7 +34,7 @@ def row_by_row(
         raise ValueError(f"Only the number of rows may be symbolic; got the sizes {sorted(sizes)}.")
 
     def together(leaves: list[Any]) -> Moments:
-        args, kwargs = tree.unflatten(leaves)
+        args, kwargs = jax.tree.unflatten(tree, leaves)
         return predictor(*args, **kwargs)
 
     def alone(leaves: list[Any]) -> Moments:
