@@ -57,3 +57,12 @@ def test_an_entry_too_wide_for_it_is_still_inverted():
         stats.nbinom.cdf(x, 2, 2 / (2.0 + means.astype(float))).mean(1) for x in (found, found - 1)
     )
     assert np.all((before - 1e-6 < LEVELS[:, None]) & (LEVELS[:, None] <= here + 1e-6))
+
+
+def test_a_subclass_keeps_its_own_distribution_function():
+    class FromOne(dist.Poisson):
+        def cdf(self, value):
+            return (value >= 1) * super().cdf(jax.numpy.maximum(value - 1, 0))
+
+    found = parts.quantiles(jax.vmap(FromOne)(np.full((2, 1), 6.0, "f")), (1,), LEVELS)
+    np.testing.assert_array_equal(found[:, 0], stats.poisson.ppf(LEVELS, 6.0, loc=1))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from cases import NOISE, fit, linear, linear_posterior, regression_data
 from storage.kinds import FIXTURES, KINDS, NEW, mixed
@@ -213,3 +214,15 @@ def test_encode_warns_of_what_float32_cannot_hold_and_its_advice_helps(key, recw
     found = jax.jit(predictor)(predictor.encode(x))
     np.testing.assert_allclose(found.mean, predictor(x).mean, atol=1e-4)
     assert not [x for x in recwarn if "far from zero" in str(x.message)]
+
+
+def test_encode_orders_the_columns_of_each_table_in_a_dict(key):
+    def model(inputs, y=None):
+        linear(jnp.asarray(inputs["table"]) + inputs["shift"][:, None], y)
+
+    table = pd.DataFrame(np.asarray(X), columns=list("abc"))
+    target = bnn.Target.from_model(model, {"table": table, "shift": np.zeros(len(X))}, Y)
+    predictor = bnn.Posterior(target, bnn.Draws(np.array([[[1, 2, 3]] * 2], "f"))).predictor(key)
+    rows = predictor.encode({"table": table[list("cab")][:2], "shift": [1.0, 2.0]})
+    expected = X[:2] @ np.array([1, 2, 3]) + np.array([6, 12])
+    np.testing.assert_allclose(jax.jit(predictor)(rows).mean, expected, rtol=1e-5)

@@ -173,7 +173,7 @@ class Arguments:
             args, kwargs = model.encode(*args, **kwargs), {}
         positional, self._training = positional_names(model, len(args)), given
         paths, self._treedef = jax.tree.flatten_with_path(
-            (model, tuple(args), kwargs), is_leaf=_is_one_argument
+            (model, tuple(args), kwargs), is_leaf=is_one_argument
         )
         self._given = {_leaf_name(path, positional): leaf for path, leaf in paths}
         own = {name: x for name, x in self._given.items() if not name.startswith(MODEL)}
@@ -290,7 +290,7 @@ def _leaf_name(path: tuple[Any, ...], positional: list[str]) -> str:
     return head + jax.tree_util.keystr(path[2:])
 
 
-def _is_one_argument(value: Any) -> bool:
+def is_one_argument(value: Any) -> bool:
     """Whether ``value`` is `Rows`, an iterator, or a list that stands for one array."""
     if not isinstance(value, list) or not value:
         return isinstance(value, Rows | Iterator)

@@ -44,7 +44,8 @@ def _blocks(stacked: Any, shape: Shape) -> Iterator[_Block]:
     """Nothing for another family, and nothing for an entry whose draws are too far apart."""
     is_gated = isinstance(stacked, WITH_GATE)
     base = unwrap(stacked.base_dist) if is_gated else stacked
-    if not isinstance(base, dist.Poisson | dist.GammaPoisson):
+    is_built_in = type(base).__module__.startswith("numpyro.")  # A subclass may change the law.
+    if not (is_built_in and isinstance(base, dist.Poisson | dist.GammaPoisson)):
         return
 
     def by_entry(x: Any) -> np.ndarray:

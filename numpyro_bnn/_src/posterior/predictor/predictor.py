@@ -10,7 +10,7 @@ import numpy as np
 
 from numpyro_bnn._src.model.arguments import arrays, frames
 from numpyro_bnn._src.model.base import Start
-from numpyro_bnn._src.model.call import positional_names
+from numpyro_bnn._src.model.call import is_one_argument, positional_names
 from numpyro_bnn._src.model.checks.data import non_finite_error
 from numpyro_bnn._src.model.checks.precision import warn_if_rounded
 from numpyro_bnn._src.model.derived.padded import padding_of
@@ -101,7 +101,7 @@ class Predictor:
             )
         return found
 
-    def encode(self, x: Any) -> jax.Array:
+    def encode(self, x: Any) -> Any:
         """Turns a table into the array of numbers that this predictor takes under ``jit``.
 
         Args:
@@ -109,16 +109,24 @@ class Predictor:
 
         Returns:
             Its columns in the order of the fit. If a ready-made model was built with text or dates,
-            the columns are instead the features that ``model.inputs.features`` names.
+            the columns are instead the features that ``model.inputs.features`` names. If a
+            hand-written model takes a dict or a tuple of tables, each one becomes an array.
         """
         model = original(self._target.call.model)
         if isinstance(model, EncodedModel):
             return jnp.asarray(model.as_numbers(x), float)
         [name] = positional_names(model, 1)
-        array = arrays.to_array(frames.matched({name: x}, dict(self._target.columns))[name])
-        if isinstance(array, np.ndarray) and array.dtype == np.float64:
-            warn_if_rounded(name, array)
-        return jnp.asarray(array)
+        paths, tree = jax.tree.flatten_with_path(x, is_leaf=is_one_argument)
+        given = {name + jax.tree_util.keystr(path): leaf for path, leaf in paths}
+        matched = frames.matched(given, dict(self._target.columns))
+        return tree.unflatten([_as_numbers(name, leaf) for name, leaf in matched.items()])
+
+
+def _as_numbers(name: str, leaf: Any) -> jax.Array:
+    array = arrays.to_array(leaf)
+    if isinstance(array, np.ndarray) and array.dtype == np.float64:
+        warn_if_rounded(name, array)
+    return jnp.asarray(array)
 
 
 def _is_concrete(x: Any) -> bool:
