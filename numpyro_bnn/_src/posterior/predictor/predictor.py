@@ -119,7 +119,7 @@ class Predictor:
         paths, tree = jax.tree.flatten_with_path(x, is_leaf=is_one_argument)
         given = {name + jax.tree_util.keystr(path): leaf for path, leaf in paths}
         matched = frames.matched(given, dict(self._target.columns))
-        return tree.unflatten([_as_numbers(name, leaf) for name, leaf in matched.items()])
+        return jax.tree.unflatten(tree, [_as_numbers(*item) for item in matched.items()])
 
 
 def _as_numbers(name: str, leaf: Any) -> jax.Array:
