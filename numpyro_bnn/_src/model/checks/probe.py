@@ -43,7 +43,8 @@ def _log_probs(
         site = target.structure.by_name[name]
         if site.kind == "observed" and not site.process:  # An exact GP takes NaN under a mask.
             mask = mask_of(term.fn)
-            outside = ~unwrap(term.fn).support(term.value) & (True if mask is None else mask)
+            inside = unwrap(term.fn).support(term.value)  # It may be a Python bool.
+            outside = jnp.logical_not(inside) & (True if mask is None else mask)
             if site.family is IntervalCensoredDistribution:  # An interval may have no end.
                 outside &= ~jnp.isinf(term.value)
         results[name] = term.log_prob(), outside
