@@ -34,6 +34,11 @@ def assert_predicts_as_its_fit(posterior, path):
     is_exact = isinstance(posterior.distribution, bnn.Draws)
     is_exact &= not posterior.target.structure.processes("is_conditional")
     error = 1e-3 if is_exact else 0.1
+    if path.stem == "gp_series" and not jax.config.jax_enable_x64:
+        # With so little noise, single precision rounds a mean by up to 2e-3 of its spread.
+        error = 5e-3
+        with jax.enable_x64(True):
+            assert_predicts_as_its_fit(loaded(path), path)
     assert np.all(np.abs(found["mean"] - expected["mean"]) <= error * spread + 1e-6)
     np.testing.assert_allclose(found["std"], expected["std"], rtol=error)
     np.testing.assert_allclose(found["epistemic_std"], spread, rtol=1.5 * error, atol=1e-6)
