@@ -48,3 +48,18 @@ def test_every_kind_of_key_becomes_its_own_threefry_key(impl):
     assert as_key(keys[0]).dtype == jax.random.key(0, impl="threefry2x32").dtype
     if words.shape[1] == 2:
         np.testing.assert_array_equal(found, words)
+
+
+def test_the_hashes_of_nested_keys_are_not_fused_into_one_loop(key):
+    """The time to vectorise such a loop grows exponentially with the depth."""
+
+    def most_shifts_in_a_fusion(depth):
+        def draw(key):
+            for index in range(depth):
+                key = noise.subkey(key, index)
+            return hashing.words(key, (256,))
+
+        compiled = jax.jit(jax.vmap(draw)).lower(jax.random.split(key, 50)).compile()
+        return max(x.count(" shift-right-logical(") for x in compiled.as_text().split("\n}\n"))
+
+    assert 0 < most_shifts_in_a_fusion(4) <= most_shifts_in_a_fusion(2)

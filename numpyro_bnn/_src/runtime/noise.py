@@ -32,7 +32,9 @@ def subkey(rng_key: jax.Array, index: Any = 0) -> jax.Array:
 def _derive(words: jax.Array, index: jax.Array) -> jax.Array:
     high = scramble(words[0] + np.uint32(0x9E3779B9)) ^ scramble(index + np.uint32(1))
     low = words[-1] ^ scramble(high)
-    return jnp.stack([high + scramble(low), low])
+    # If XLA fuses the hashes of a key's ancestors into one loop, LLVM's vectoriser walks every path
+    # through them, and the compile may never end.
+    return jax.lax.optimization_barrier(jnp.stack([high + scramble(low), low]))
 
 
 def subkeys(rng_key: jax.Array, count: int) -> jax.Array:
