@@ -50,6 +50,7 @@ def test_every_kind_of_key_becomes_its_own_threefry_key(impl):
         np.testing.assert_array_equal(found, words)
 
 
+@pytest.mark.core
 def test_the_hashes_of_nested_keys_are_not_fused_into_one_loop(key):
     """The time to vectorise such a loop grows exponentially with the depth."""
 
